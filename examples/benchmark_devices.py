@@ -18,8 +18,8 @@ from stable_baselines3.common import buffers as stock
 
 import torchxb.sb3
 from measure import argument_parser, in_fresh_process, steady_timing, take_turns, write_json
-from torchxb._device.choice import survey
-from torchxb._device.route import Staged
+from torchxb._delivery.device.choice import survey
+from torchxb._delivery.device.route import Staged
 from workload import GAME_STEPS, N_ENVS, Playback, recording, stacked, transitions
 
 SMALL_RECORDING = Path(__file__).resolve().parent / "data" / "MsPacman-4x500.npz"

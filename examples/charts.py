@@ -7,7 +7,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
-from torchxb._stats import format_bytes
+from torchxb._core.stats import format_bytes
 
 Results = dict[str, Any]
 

@@ -2,7 +2,7 @@
 
 from charts import MEAN, Results, number
 from tables import markdown, times
-from torchxb._stats import format_bytes
+from torchxb._core.stats import format_bytes
 
 ACTORS, TRANSITIONS_A_SECOND, CAPACITY, BATCHES_A_SECOND = 100, 1_000, 100_000_000, 100
 

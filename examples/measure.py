@@ -15,8 +15,8 @@ from typing import Any
 import psutil
 import torch
 
-from torchxb._command.machine import describe
-from torchxb._command.timing import keep_freed_memory
+from torchxb._cli.machine import describe
+from torchxb._cli.timing import keep_freed_memory
 
 RESULTS = Path(__file__).resolve().parent / "results"
 BENCHMARKS = (

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from statistics import geometric_mean
 
 from charts import CALLS, MEAN, Results, contestants, number
-from torchxb._stats import format_bytes
+from torchxb._core.stats import format_bytes
 
 
 def mean_of(workloads: Iterable[Results]) -> Results:

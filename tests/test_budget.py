@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from oracle import assert_same_bits, contents
-from torchxb import TensorBuffer, _budget
+from torchxb import TensorBuffer
+from torchxb._store import budget as _budget
 from torchxb.sb3 import ReplayBuffer, RolloutBuffer
 from toys import image_space, noise
 from twins import ACTIONS, replay_step, rollout_step

@@ -14,7 +14,7 @@ from gymnasium import spaces
 from matplotlib.image import imread
 
 import torchxb
-from torchxb._command import comparison, main, pictures, recording, timing
+from torchxb._cli import comparison, main, pictures, recording, timing
 from torchxb.sb3 import ReplayBuffer
 from toys import SpriteEnv, image_space, sprite_frames, sprite_stacks, toy_env, transitions
 

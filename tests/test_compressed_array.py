@@ -176,5 +176,5 @@ def test_indexing_decodes_only_the_items_named():
 
 @pytest.mark.parametrize("key", [np.s_[:, ..., 0], np.s_[[1, 0, 2], 0, -1], np.s_[::2, :, 1:, 2]])
 def test_parts_of_many_items_are_picked_a_few_items_at_a_time(arrays, key, monkeypatch):
-    monkeypatch.setattr("torchxb._array._CHUNK_BYTES", 2 * np.prod(ITEM))
+    monkeypatch.setattr("torchxb._core.array._CHUNK_BYTES", 2 * np.prod(ITEM))
     assert_indexes_alike(arrays, key)

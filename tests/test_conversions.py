@@ -13,7 +13,8 @@ import torchxb.sb3
 from goals import goal_env
 from items import assert_same_items, pick, steps
 from oracle import assert_same_bits, assert_same_contents, assert_same_draws
-from torchxb import TensorBuffer, _chunks
+from torchxb import TensorBuffer
+from torchxb._core import chunks as _chunks
 from torchxb.sb3 import HerReplayBuffer, NStepReplayBuffer, ReplayBuffer
 from toys import image_space, noise, toy_env, transitions
 from twins import ACTIONS, replay_step

@@ -15,7 +15,8 @@ from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
 
 from items import assert_same_items, pick
-from torchxb import TensorBuffer, _chunks
+from torchxb import TensorBuffer
+from torchxb._core import chunks as _chunks
 from toys import image_space, noise, sprite_stacks
 
 

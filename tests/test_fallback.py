@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from oracle import assert_same_draws
-from torchxb import _errors
+from torchxb._core import errors as _errors
 from torchxb.sb3 import ReplayBuffer, RolloutBuffer
 from toys import image_space, sprite_stacks
 from twins import ACTIONS, filled

@@ -16,8 +16,9 @@ from gymnasium import spaces
 from items import assert_same_items, pick, steps
 from oracle import assert_same_contents, assert_same_draws
 from saved import members_of, rebuild
-from torchxb import FormatError, TensorBuffer, _archive
-from torchxb._inspect import inspect_file
+from torchxb import FormatError, TensorBuffer
+from torchxb._cli.summary import inspect_file
+from torchxb._io import archive as _archive
 from torchxb.sb3 import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 from torchxb_kernels.format import RECORD_HEADER, Kind
 from toys import TOYS, noise, sprite_env, toy_env, transitions

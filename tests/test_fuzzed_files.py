@@ -15,8 +15,8 @@ from gymnasium import spaces
 from items import steps
 from saved import members_of, rebuild
 from torchxb import FormatError, TensorBuffer
-from torchxb._codecs import expand
-from torchxb._inspect import inspect_file
+from torchxb._cli.summary import inspect_file
+from torchxb._core.codecs import expand
 from torchxb.sb3 import ReplayBuffer
 from torchxb_kernels import native, reference
 from toys import image_space, noise, sprite_env, sprite_stacks, transitions

@@ -15,7 +15,7 @@ import psutil
 import pytest
 from gymnasium import spaces
 
-from torchxb._memory import free_bytes
+from torchxb._store.memory import free_bytes
 from torchxb.sb3 import ReplayBuffer, RolloutBuffer
 from toys import image_space, noise, sprite_stacks
 from twins import ACTIONS, add_each, filled, replay_step, rollout_step

@@ -9,7 +9,7 @@ import pytest
 import torchxb
 from oracle import assert_same_bits
 from streams import Pipeline, Streams
-from torchxb._field import Field
+from torchxb._core.field import Field
 from torchxb.sb3 import ReplayBuffer
 from twins import ACTIONS, replay_step
 

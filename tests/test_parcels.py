@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from oracle import assert_same_bits
-from torchxb import _parcel
-from torchxb._codecs import expand
-from torchxb._field import FieldSpec
-from torchxb._options import Options
-from torchxb._parcel import Receiver, gather
-from torchxb._store import RowSpec, Store
+from torchxb._core.codecs import expand
+from torchxb._core.field import FieldSpec
+from torchxb._core.options import Options
+from torchxb._store import parcel as _parcel
+from torchxb._store.parcel import Receiver, gather
+from torchxb._store.store import RowSpec, Store
 from toys import noise, sprite_stacks
 
 

@@ -9,7 +9,8 @@ import torch
 from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.logger import configure
 
-from torchxb import TensorBuffer, _ranges
+from torchxb import TensorBuffer
+from torchxb._store import ranges as _ranges
 from torchxb.sb3 import BufferStatsCallback, ReplayBuffer, RolloutBuffer
 from toys import sprite_stacks, toy_env, transitions
 

@@ -7,7 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from items import assert_same_items, pick, steps
-from torchxb import TensorBuffer, _codecs, _field, _sequences
+from torchxb import TensorBuffer
+from torchxb._core import codecs as _codecs
+from torchxb._core import field as _field
+from torchxb._tensor import windows as _sequences
 
 
 def valid_starts(done, live, streams, length):

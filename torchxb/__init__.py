@@ -1,9 +1,9 @@
 """Compressed tensor buffers for reinforcement learning. The SB3 classes are in `torchxb.sb3`."""
 
-from torchxb._errors import FormatError
-from torchxb._prioritized import PrioritizedSampler
-from torchxb._stats import FieldStats, Stats
-from torchxb._tensor_buffer import TensorBuffer
+from torchxb._core.errors import FormatError
+from torchxb._core.stats import FieldStats, Stats
+from torchxb._tensor.buffer import TensorBuffer
+from torchxb._tensor.priorities import PrioritizedSampler
 
 __version__ = "0.1.0"
 __all__ = [

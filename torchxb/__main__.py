@@ -2,7 +2,7 @@
 
 import sys
 
-from torchxb._command import main
+from torchxb._cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

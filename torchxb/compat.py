@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from torchxb._archive import refusing_damage
-from torchxb._array import Column
-from torchxb._options import OptionValues
+from torchxb._core.array import Column
+from torchxb._core.options import OptionValues
+from torchxb._io.archive import refusing_damage
 from torchxb.sb3 import DictReplayBuffer, DictRolloutBuffer, ReplayBuffer, RolloutBuffer
 from torchxb.sb3._base import CompressedBuffer
 

@@ -6,8 +6,8 @@ import sys
 import pytest
 import torch
 
-from torchxb import _errors
-from torchxb._device import choice
+from torchxb._core import errors as _errors
+from torchxb._delivery.device import choice
 
 pytest.register_assert_rewrite("simulation", "stand_ins")
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchxb._array import CompressedArray
-from torchxb._codecs import Codec
-from torchxb._field import FieldSpec
-from torchxb._pages import Geometry
+from torchxb._core.array import CompressedArray
+from torchxb._core.codecs import Codec
+from torchxb._core.field import FieldSpec
+from torchxb._core.pages import Geometry
 from torchxb_kernels.format import TILE_BYTES
 from torchxb_kernels.interface import EncoderConfig, Layout
 

@@ -11,10 +11,10 @@ import torch
 from known_batches import CASES, items_of, stored
 from oracle import assert_same_bits
 from stand_ins import triton_bounds_checked
-from torchxb._array import CompressedArray
-from torchxb._device import self_check
-from torchxb._options import Options
-from torchxb._store import Store
+from torchxb._core.array import CompressedArray
+from torchxb._core.options import Options
+from torchxb._delivery.device import self_check
+from torchxb._store.store import Store
 
 _ON_MPS = {np.float64: np.float32, np.complex128: np.complex64}
 

@@ -8,12 +8,12 @@ import torch
 
 from known_batches import CASES, items_of, stored
 from oracle import assert_same_bits
-from torchxb._array import CompressedArray
-from torchxb._codecs import expand
-from torchxb._field import FieldSpec
-from torchxb._options import Options
-from torchxb._packed import pack, unpack
-from torchxb._store import Store
+from torchxb._core.array import CompressedArray
+from torchxb._core.codecs import expand
+from torchxb._core.field import FieldSpec
+from torchxb._core.options import Options
+from torchxb._delivery.packed import pack, unpack
+from torchxb._store.store import Store
 from torchxb_kernels.device import TILED
 from torchxb_kernels.format import Kind
 from torchxb_kernels.native import packer as native

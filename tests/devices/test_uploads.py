@@ -10,8 +10,8 @@ from stable_baselines3.common.vec_env import VecNormalize
 import torchxb
 from benchmark_devices import SMALL_RECORDING
 from oracle import assert_same_bits
-from torchxb import _lock
-from torchxb._device import link
+from torchxb._core import lock as _lock
+from torchxb._delivery.device import link
 from torchxb.sb3 import ReplayBuffer, RolloutBuffer
 from toys import noise, sprite_stacks, toy_env, transitions
 from twins import add_each, filled, rollout_step

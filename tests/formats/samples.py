@@ -15,7 +15,7 @@ from gymnasium import spaces
 
 import torchxb
 from torchxb import compat, sb3
-from torchxb._archive import FORMAT_VERSION
+from torchxb._io.archive import FORMAT_VERSION
 
 HERE = Path(__file__).resolve().parent
 STACK = spaces.Box(0, 255, (4, 12, 12), np.uint8)

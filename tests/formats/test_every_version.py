@@ -10,7 +10,7 @@ import shards
 from items import assert_same_items, pick
 from oracle import assert_same_bits, assert_same_contents, assert_same_draws
 from samples import HERE, MAKERS, items
-from torchxb._archive import FORMAT_VERSION
+from torchxb._io.archive import FORMAT_VERSION
 from twins import epoch
 
 ray, new_buffer = shards.ray, shards.new_buffer

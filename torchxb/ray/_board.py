@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ray.experimental import internal_kv
 
-from torchxb._schema import Schema
+from torchxb._tensor.schema import Schema
 
 _NAMESPACE = b"torchxb"
 

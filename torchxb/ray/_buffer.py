@@ -12,15 +12,15 @@ import numpy as np
 import ray
 import torch
 
-from torchxb import _state
-from torchxb._archive import refusing_damage
-from torchxb._backends import BackendUnavailableError
-from torchxb._errors import warn_once
-from torchxb._options import Options, OptionValues
-from torchxb._schema import Schema
-from torchxb._stats import Stats
-from torchxb._store import Store
-from torchxb._values import whole_number
+from torchxb._core.backends import BackendUnavailableError
+from torchxb._core.errors import warn_once
+from torchxb._core.options import Options, OptionValues
+from torchxb._core.stats import Stats
+from torchxb._core.values import whole_number
+from torchxb._io import snapshot
+from torchxb._io.archive import refusing_damage
+from torchxb._store.store import Store
+from torchxb._tensor.schema import Schema
 from torchxb.ray import _folder, _saving
 from torchxb.ray._board import Board, Status
 from torchxb.ray._fleet import Fleet, ShardDownError, require_ray
@@ -69,7 +69,7 @@ class ShardedBuffer:
     ) -> None:
         shards = whole_number("shards", shards, 1)
         capacity = whole_number("capacity", capacity, shards)
-        streams = whole_number("streams", streams, 1, _state.MAX_STREAMS)
+        streams = whole_number("streams", streams, 1, snapshot.MAX_STREAMS)
         options = Options(codec, backend, storage, pin_memory, max_bytes)
         if storage != "host":
             raise ValueError("a ShardedBuffer keeps its pages in its shards: use storage='host'")

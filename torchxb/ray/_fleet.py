@@ -15,7 +15,7 @@ from ray.exceptions import (
     RayTaskError,
 )
 
-from torchxb._errors import warn
+from torchxb._core.errors import warn
 from torchxb.ray._board import Board, Status
 
 _SECONDS_BETWEEN_PROBES = 0.1

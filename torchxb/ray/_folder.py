@@ -10,8 +10,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from torchxb import _archive
-from torchxb._errors import FormatError
+from torchxb._core.errors import FormatError
+from torchxb._io import archive
 
 _INDEX = "index"
 _KIND = "ShardedBuffer"
@@ -26,14 +26,14 @@ def new_names(shards: int) -> list[str]:
 
 def write_index(folder: Path, index: dict[str, Any]) -> None:
     """`index["files"]` has each shard's file name, or None for an empty shard."""
-    _archive.write(folder / _INDEX, index | {"kind": _KIND})
+    archive.write(folder / _INDEX, index | {"kind": _KIND})
 
 
 def read_index(folder: Path) -> dict[str, Any]:
     if folder.exists() and not (folder / _INDEX).is_file():
         raise FormatError(f"{folder} is not a saved {_KIND}, which is a folder with an {_INDEX!r}")
-    index = _archive.read(folder / _INDEX)
-    with _archive.refusing_damage():
+    index = archive.read(folder / _INDEX)
+    with archive.refusing_damage():
         if index["kind"] != _KIND:
             raise FormatError(f"{folder / _INDEX} is not the index of a saved {_KIND}")
         if not all(name is None or _SHARD_FILE.fullmatch(name) for name in index["files"]):

@@ -5,12 +5,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from torchxb._array import CompressedArray
-from torchxb._options import Options
-from torchxb._packed import unpack
-from torchxb._schema import Schema
-from torchxb._stats import FieldStats, Stats
-from torchxb._store import Store
+from torchxb._core.array import CompressedArray
+from torchxb._core.options import Options
+from torchxb._core.stats import FieldStats, Stats
+from torchxb._delivery.packed import unpack
+from torchxb._store.store import Store
+from torchxb._tensor.schema import Schema
 from torchxb.ray._fleet import Call, Fleet
 from torchxb_kernels.interface import Refs
 

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from torchxb._errors import warn
+from torchxb._core.errors import warn
 from torchxb.ray import _folder
 from torchxb.ray._fleet import Fleet
 

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from torchxb._array import by_field
-from torchxb._errors import FormatError
-from torchxb._field import Field
-from torchxb._options import OptionValues
-from torchxb._packed import Arena, Packed, pack
-from torchxb._parcel import Receiver
-from torchxb._schema import Schema
-from torchxb._stats import Stats
-from torchxb._tensor_buffer import TensorBuffer
+from torchxb._core.array import by_field
+from torchxb._core.errors import FormatError
+from torchxb._core.field import Field
+from torchxb._core.options import OptionValues
+from torchxb._core.stats import Stats
+from torchxb._delivery.packed import Arena, Packed, pack
+from torchxb._store.parcel import Receiver
+from torchxb._tensor.buffer import TensorBuffer
+from torchxb._tensor.schema import Schema
 from torchxb.ray import _folder
 from torchxb.ray._board import Board, Status
 

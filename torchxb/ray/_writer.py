@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchxb._array import by_field
-from torchxb._options import Options
-from torchxb._parcel import gather
-from torchxb._schema import Schema
-from torchxb._store import Store
+from torchxb._core.array import by_field
+from torchxb._core.options import Options
+from torchxb._store.parcel import gather
+from torchxb._store.store import Store
+from torchxb._tensor.schema import Schema
 from torchxb_kernels.interface import Array
 
 # Moving to another shard repeats a key and a stack for each stream: about 3% at this rate.

@@ -8,13 +8,13 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.buffers import BaseBuffer
 
-from torchxb import _state
-from torchxb._archive import refusing_damage
-from torchxb._array import Column, CompressedArray
-from torchxb._field import FieldSpec
-from torchxb._options import Options
-from torchxb._stats import Stats
-from torchxb._store import Front, RowSpec, Store
+from torchxb._core.array import Column, CompressedArray
+from torchxb._core.field import FieldSpec
+from torchxb._core.options import Options
+from torchxb._core.stats import Stats
+from torchxb._io import snapshot
+from torchxb._io.archive import refusing_damage
+from torchxb._store.store import Front, RowSpec, Store
 
 _ONLY_FIELD = "observations"
 
@@ -89,11 +89,11 @@ class CompressedBuffer(Front, BaseBuffer):
         with self._store.guard.lock:
             left_out = {*self._DERIVED, *self._OBSERVATIONS, *self._SMALL}
             attributes = {k: v for k, v in self.__dict__.items() if k not in left_out}
-            return _state.dump(self._store, self._columns()) | {"attributes": attributes}
+            return snapshot.dump(self._store, self._columns()) | {"attributes": attributes}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         with refusing_damage():
-            store, columns = _state.load(state, self._IN_EPOCHS)
+            store, columns = snapshot.load(state, self._IN_EPOCHS)
             self.__dict__.update(state["attributes"])
             self._attach(store)
             for (name, key), column in columns.items():

@@ -12,8 +12,8 @@ import numpy as np
 from stable_baselines3.common import buffers
 from stable_baselines3.her import HerReplayBuffer
 
-from torchxb._chunks import in_chunks, regroup
-from torchxb._values import whole_number
+from torchxb._core.chunks import in_chunks, regroup
+from torchxb._core.values import whole_number
 from torchxb_kernels.interface import Array, Refs
 
 # A class comes before its bases.

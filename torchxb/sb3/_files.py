@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from stable_baselines3.common.utils import get_device
 
-from torchxb import _archive, _state
-from torchxb._archive import FilePath, refusing_damage
-from torchxb._array import Column
-from torchxb._options import OptionValues
+from torchxb._core.array import Column
+from torchxb._core.options import OptionValues
+from torchxb._io import archive, snapshot
+from torchxb._io.archive import FilePath, refusing_damage
 from torchxb.sb3 import _convert
 from torchxb.sb3._base import CompressedBuffer
 from torchxb.sb3._spaces import dump_space, element_count, load_space
@@ -35,7 +35,7 @@ class SavedBuffer(CompressedBuffer):
         """Writes exactly `path`, still compressed. If it raises, an older file there is whole."""
         with self._store.guard.lock:
             columns = self._saved_columns()
-            state = _state.dump(self._store, columns, for_file=True) | {
+            state = snapshot.dump(self._store, columns, for_file=True) | {
                 "kind": self._KIND,
                 "buffer_size": int(self.buffer_size),
                 "n_envs": int(self.n_envs),
@@ -53,12 +53,12 @@ class SavedBuffer(CompressedBuffer):
                     f"this buffer could not be loaded again, since {error}. If you replaced an "
                     "array or changed a size, save its converted() copy, or pickle it"
                 ) from None
-            _archive.write(path, state)
+            archive.write(path, state)
 
     @classmethod
     def load(cls, path: FilePath, device: torch.device | str = "cpu") -> Self:
         """Reads what `save` wrote. It runs nothing from the file, and damage raises FormatError."""
-        return cls._from_file(_state.read_file(path, cls._KIND), device)
+        return cls._from_file(snapshot.read_file(path, cls._KIND), device)
 
     @classmethod
     def from_sb3(cls, stock: Any, **options: Unpack[OptionValues]) -> Self:
@@ -91,7 +91,7 @@ class SavedBuffer(CompressedBuffer):
             raise TypeError(
                 f"load() cannot construct {cls.__name__} ({error}): load with its base class"
             ) from None
-        store, columns = _state.load(state)
+        store, columns = snapshot.load(state)
         with refusing_damage():
             buffer = cls._empty_for(state, columns)
             buffer._attach(store)
@@ -117,7 +117,7 @@ class SavedBuffer(CompressedBuffer):
         arguments["buffer_size"] = state["buffer_size"] * state["n_envs"]
         arguments |= {"n_envs": state["n_envs"], "device": "cpu", "backend": "numpy"}
         buffer = cls(**arguments, **cls._UNSAVED)
-        _state.check_like(columns, buffer._saved_columns())
+        snapshot.check_like(columns, buffer._saved_columns())
         return buffer
 
     def _arguments(self) -> dict[str, Any]:
@@ -141,7 +141,7 @@ def _check_sizes(state: dict[str, Any], columns: list[Column]) -> None:
     is_possible = (
         all(type(count) is int for count in (rows, n_envs, pos))
         and {column.shape[:2] for column in columns} == {(rows, n_envs)}
-        and 0 < n_envs <= _state.MAX_STREAMS
+        and 0 < n_envs <= snapshot.MAX_STREAMS
         and 0 <= pos < rows
         and type(state["full"]) is bool
         and element_count(state["observation_space"]) <= stored

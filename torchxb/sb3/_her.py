@@ -13,10 +13,10 @@ from stable_baselines3.her.goal_selection_strategy import (
     GoalSelectionStrategy,
 )
 
-from torchxb._archive import FilePath, refusing_damage
-from torchxb._array import Column
-from torchxb._options import OptionValues
-from torchxb._store import Store
+from torchxb._core.array import Column
+from torchxb._core.options import OptionValues
+from torchxb._io.archive import FilePath, refusing_damage
+from torchxb._store.store import Store
 from torchxb.sb3._files import SavedBuffer
 from torchxb.sb3._replay import DictReplayBuffer
 from torchxb_kernels.interface import Array

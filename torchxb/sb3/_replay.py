@@ -10,8 +10,8 @@ from stable_baselines3.common import buffers
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
-from torchxb._array import Column
-from torchxb._options import Options
+from torchxb._core.array import Column
+from torchxb._core.options import Options
 from torchxb.sb3._files import SavedBuffer
 from torchxb.sb3._n_step import check_gamma, check_n_step, n_step_returns
 from torchxb_kernels.interface import Array

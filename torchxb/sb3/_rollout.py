@@ -10,9 +10,9 @@ from stable_baselines3.common import buffers
 from stable_baselines3.common.type_aliases import DictRolloutBufferSamples, RolloutBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
-from torchxb._array import Column, CompressedArray
-from torchxb._options import Options
-from torchxb._values import as_array
+from torchxb._core.array import Column, CompressedArray
+from torchxb._core.options import Options
+from torchxb._core.values import as_array
 from torchxb.sb3._base import CompressedBuffer
 from torchxb_kernels.interface import Array
 

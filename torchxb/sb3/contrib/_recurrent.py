@@ -14,9 +14,9 @@ from sb3_contrib.common.recurrent.type_aliases import (
 )
 from stable_baselines3.common.vec_env import VecNormalize
 
-from torchxb._array import stored_array
-from torchxb._options import OptionValues
-from torchxb._values import as_array
+from torchxb._core.array import stored_array
+from torchxb._core.options import OptionValues
+from torchxb._core.values import as_array
 from torchxb.sb3._rollout import DictRolloutBuffer, RolloutBuffer
 from torchxb_kernels.interface import Array
 

@@ -1,0 +1,107 @@
+"""Compare SB3's replay buffer with torchxb's on a Gymnasium environment."""
+
+import argparse
+import json
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from torchxb._cli import machine, pictures
+from torchxb._cli.info import survey
+from torchxb._cli.terminal import CommandError, count, output_path, table, times
+from torchxb._core.codecs import Codec
+from torchxb._core.stats import format_bytes
+
+if TYPE_CHECKING:
+    from torchxb._cli.comparison import Result
+
+_CODECS = ["auto", "none", "rle", "lz4", "zstd", "gzip"]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("env_id", help="such as CartPole-v1, MsPacmanNoFrameskip-v4 or module:Name-v0")
+    add("--transitions", type=count, metavar="N", help="10,000, or fewer if slow or large")
+    add("--envs", type=count, default=4, metavar="N", help="played side by side (4)")
+    add("--stack", type=count, metavar="N", help="frames an observation (4 for Atari, else 1)")
+    add("--device", type=_device, default="cpu", help="where batches go (cpu)")
+    add("--codec", type=_codec, nargs="+", action="extend", help="such as zstd/3 (each codec)")
+    add("--backend", nargs="+", action="extend", help="tried with the first codec (each that runs)")
+    add("--batch-size", type=count, nargs="+", action="extend", metavar="N", help="(32 and 256)")
+    add("--threads", type=count, default=1, metavar="N", help="torch's, while timing (1)")
+    add("--json", type=output_path, metavar="PATH", help="also write the figures here")
+    add("--plot", type=output_path, metavar="PATH", help="also draw them, as .png, .svg or .pdf")
+
+
+def run(args: argparse.Namespace) -> None:
+    # These import SB3, which the other subcommands need not wait for.
+    from torchxb._cli.comparison import compare
+    from torchxb._cli.recording import record
+
+    if args.plot:
+        pictures.check(args.plot)
+    codecs, sizes = args.codec or _CODECS, sorted(set(args.batch_size or [32, 256]))
+    choices = [(codec, "auto") for codec in dict.fromkeys(codecs)]
+    choices += [(codecs[0], backend) for backend in _backends(args.backend, args.device)]
+    recording = record(args.env_id, args.envs, args.stack, args.transitions)
+    results = compare(recording, choices, sizes, args.device, args.threads)
+
+    title = (
+        f"{args.env_id}: {recording.transitions:,} transitions from {args.envs} envs, "
+        f"random policy, {args.device}, {args.threads} thread{'s' * (args.threads > 1)}"
+    )
+    legend = "After each figure: how many times smaller or faster than SB3's it is."
+    print(title, _table(results), legend, sep="\n\n")
+    if args.json:
+        report: dict[str, Any] = {
+            "machine": machine.describe("gymnasium") | {"devices": machine.devices()},
+            **{name: getattr(args, name) for name in ("env_id", "envs", "threads")},
+            "device": str(args.device),
+            "observation_space": str(recording.observation_space),
+            "transitions": recording.transitions,
+            "results": [asdict(result) for result in results],
+        }
+        args.json.write_text(json.dumps(report, indent=1) + "\n")
+    if args.plot:
+        pictures.draw_results(results, title, args.plot)
+
+
+def _codec(text: str) -> str:
+    try:
+        Codec(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return text
+
+
+def _device(text: str) -> torch.device:
+    devices = machine.devices()
+    if text not in devices and f"{text}:0" not in devices:
+        raise argparse.ArgumentTypeError(f"no device {text!r} here: use {' or '.join(devices)}")
+    return torch.device(text)
+
+
+def _backends(named: list[str] | None, device: torch.device) -> list[str]:
+    problems = survey(device)
+    for name in named or ():
+        if name not in problems:
+            raise CommandError(f"unknown back end {name!r}: use any of {', '.join(problems)}")
+        if problems[name]:
+            raise CommandError(f"the {name} back end cannot run on {device}: {problems[name]}")
+    return named or [name for name, problem in problems.items() if not problem]
+
+
+def _table(results: list["Result"]) -> str:
+    sb3 = results[0]
+    calls = ["add", *(f"sample({size})" for size in sb3.sample_seconds)]
+    rows = [["buffer", "codec", "back end", "each", "", "a million"]]
+    rows[0] += [cell for call in calls for cell in (call, "")]
+    for result in results:
+        size, gain = result.bytes_per_transition, (lambda _: "") if result is sb3 else times
+        row = [result.buffer, result.codec, result.backend, f"{size:,.0f} B"]
+        row += [gain(sb3.bytes_per_transition / size), format_bytes(size * 1e6)]
+        for theirs, ours in zip(sb3.seconds, result.seconds, strict=True):
+            row += [f"{ours * 1e6:,.{int(ours < 1e-4)}f} us", gain(theirs / ours)]
+        rows.append(row)
+    return table(rows, text_columns=3)

@@ -1,0 +1,86 @@
+"""Verifies a saved buffer of any class, and says what is in it."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from torchxb._core.array import Column, CompressedArray
+from torchxb._core.errors import FormatError
+from torchxb._core.stats import Stats
+from torchxb._io import archive
+from torchxb._io.archive import FilePath
+from torchxb._tensor.buffer import TensorBuffer
+from torchxb_kernels.interface import Array
+
+
+class FieldSummary(NamedTuple):
+    shape: tuple[int, ...]  # of an item
+    dtype: str
+    codec: str
+    raw_bytes: int
+    held_bytes: int  # shared frames count for the first of the fields that share them
+
+
+@dataclass(frozen=True)
+class SavedFile:
+    kind: str
+    format: int
+    file_bytes: int
+    stats: Stats
+    fields: dict[str, FieldSummary]
+    buffer: Any
+    _columns: dict[str, Column]
+    _rows: tuple[int, ...]  # the leading axes of every column
+    _oldest: int
+
+    def items(self, name: str, indices: Sequence[int] | Array) -> Array:
+        """One field of these items, 0 being the oldest, in its stored dtype."""
+        places = (np.asarray(indices, np.int64) + self._oldest) % self.stats.capacity
+        return np.asarray(self._columns[name][np.unravel_index(places, self._rows)])
+
+
+def inspect_file(path: FilePath, device: torch.device | str = "cpu") -> SavedFile:
+    """Loads the file with every check that `load` makes."""
+    if os.path.isfile(os.path.join(path, "index")):
+        raise FormatError("this folder holds a ShardedBuffer: inspect the file of each shard")
+    state = archive.read(path)
+    kind, dtypes = state.get("kind"), {}
+    buffer: Any
+    rows: tuple[int, ...]
+    if kind == "TensorBuffer":
+        buffer = TensorBuffer.__new__(TensorBuffer)
+        buffer._restore(state, device)
+        columns, rows, oldest = buffer._named_columns(), (buffer.capacity,), buffer._live.start
+        for leaf in buffer._schema.leaves if columns else ():
+            dtypes[leaf.name] = str(leaf.dtype).removeprefix("torch.")
+    else:
+        buffer = _replay_class(kind)._from_file(state, device)
+        columns = {k: v for k, v in buffer._saved_columns().items() if k not in buffer._ARRAYS}
+        rows, oldest = (buffer.buffer_size, buffer.n_envs), buffer.full * buffer.pos * buffer.n_envs
+    stats = buffer.stats()
+    fields, counted = {}, set()
+    for name, column in columns.items():
+        shape = column.shape[len(rows) :]
+        raw = held = stats.items * math.prod(shape) * column.itemsize
+        codec = "plain"
+        if isinstance(column, CompressedArray):
+            field, held = column.field, stats.items * column.refs.itemsize
+            codec, held = field.codec.label, held + (field not in counted) * field.pages.held_bytes
+            counted.add(field)
+        fields[name] = FieldSummary(shape, dtypes.get(name, column.dtype.name), codec, raw, held)
+    size = os.path.getsize(path)
+    return SavedFile(str(kind), state["format"], size, stats, fields, buffer, columns, rows, oldest)
+
+
+def _replay_class(kind: Any) -> Any:
+    from torchxb import sb3
+
+    for name in sb3.__all__:
+        if name == kind == getattr(getattr(sb3, name), "_KIND", None):
+            return getattr(sb3, name)
+    raise FormatError(f"the file holds a {kind!s:.40}, and not the items of one buffer")

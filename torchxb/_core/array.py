@@ -1,0 +1,197 @@
+"""A read-only array whose items are decoded when they are asked for."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import Any, NoReturn, SupportsIndex, TypeAlias
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+from numpy.typing import DTypeLike
+
+from torchxb._core.field import Field
+from torchxb_kernels.interface import Array, Refs
+
+_CHUNK_BYTES = 1 << 22
+
+
+class CompressedArray(NDArrayOperatorsMixin):
+    """Has the axes of its references, then those of an item.
+
+    Indexing decodes only the items that it names. Everything else that an ndarray does works on a
+    decoded copy of the whole.
+    """
+
+    def __init__(self, field: Field, refs: Refs) -> None:
+        self.field = field
+        self.refs = refs
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.refs.shape + self.field.spec.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.field.spec.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        """The size when decoded."""
+        return self.size * self.itemsize
+
+    def __len__(self) -> int:
+        return len(self.refs)
+
+    def __iter__(self) -> Iterator[Array]:
+        return (self[row] for row in range(len(self)))
+
+    def __contains__(self, value: Any) -> bool:
+        return value in np.asarray(self)
+
+    def __repr__(self) -> str:
+        return f"CompressedArray(shape={self.shape}, dtype={self.dtype})"
+
+    def __getitem__(self, key: Any) -> Any:
+        parts = key if isinstance(key, tuple) else (key,)
+        with self.field.guard.lock:
+            split = _split_index(parts, self.refs.ndim, self.ndim)
+            if split is None:
+                result = self._pick_elements(parts)
+            else:
+                result = self._pick_parts(np.asarray(self.refs[split[0]]), split[1])
+        if isinstance(result, np.ndarray):
+            result.flags.writeable = False  # a write here would be lost without a word
+        return result
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        self._refuse_write()
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError("compressed data cannot become an array without a copy")
+        with self.field.guard.lock:
+            array = np.asarray(self._decode(self.refs), dtype)
+        array.flags.writeable = copy is True
+        return array
+
+    def __dlpack__(self, **options: Any) -> Any:
+        """How `torch.as_tensor` gets a copy, which it would otherwise build number by number."""
+        return np.array(self).__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return 1, 0  # the CPU
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        targets = inputs[:1] if method == "at" else kwargs.get("out", ())
+        if any(isinstance(target, CompressedArray) for target in targets):
+            self._refuse_write()
+        arrays = [np.asarray(x) if isinstance(x, CompressedArray) else x for x in inputs]
+        return getattr(ufunc, method)(*arrays, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        if name in ("fill", "partition", "put", "resize", "setfield", "sort"):
+            return self._refuse_write
+        if name in ("device", "flags"):  # which say nothing of the values
+            return getattr(self[:0], name)
+        if callable(getattr(np.ndarray, name)):
+            return lambda *args, **kwargs: getattr(np.asarray(self), name)(*args, **kwargs)
+        return getattr(np.asarray(self), name)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """Apart from its buffer, this is copied and pickled as the array that it stands for."""
+        return np.array, (np.asarray(self),)
+
+    def _refuse_write(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(
+            f"{self.field.spec.name!r} is compressed and cannot be changed in place: "
+            "store new values with the buffer's add()"
+        )
+
+    def _decode(self, refs: Refs) -> Array:
+        out = np.empty(refs.shape + self.field.spec.shape, self.dtype)
+        self.field.decode([np.ascontiguousarray(refs)], [out])
+        return out
+
+    def _pick_parts(self, refs: Refs, within: tuple[Any, ...]) -> Any:
+        """The same part of each item. Few are held whole at a time."""
+        step = max(1, _CHUNK_BYTES // self.field.spec.item_bytes)
+        if not within or refs.size <= step:
+            return self._decode(refs)[(slice(None),) * refs.ndim + within]
+        chunks = np.split(refs.ravel(), range(step, refs.size, step))
+        parts = np.concatenate([self._pick_parts(chunk, within).copy() for chunk in chunks])
+        return parts.reshape(refs.shape + parts.shape[1:])
+
+    def _pick_elements(self, key: tuple[Any, ...]) -> Any:
+        """Any index at all: NumPy applies it to each element's item and to its place in there."""
+        item_shape = self.field.spec.shape
+        items = self.refs.reshape(self.refs.shape + (1,) * len(item_shape))
+        places = np.arange(math.prod(item_shape)).reshape(item_shape)
+        items, places = (np.broadcast_to(axes, self.shape)[key] for axes in (items, places))
+        refs, which = np.unique(items, return_inverse=True)
+        decoded = self._decode(refs).reshape(len(refs), math.prod(item_shape))
+        return decoded[which.reshape(items.shape), places]
+
+
+Column: TypeAlias = Array | CompressedArray
+
+
+def stored_array(column: Column) -> Array:
+    """The plain array itself, or a compressed one's references."""
+    return column.refs if isinstance(column, CompressedArray) else column
+
+
+def by_field(columns: Sequence[Column]) -> dict[Field, list[int]]:
+    """The positions of the compressed columns, those that share frames together."""
+    groups: dict[Field, list[int]] = {}
+    for position, column in enumerate(columns):
+        if type(column) is CompressedArray:
+            groups.setdefault(column.field, []).append(position)
+    return groups
+
+
+def _split_index(
+    key: tuple[Any, ...], item_axis: int, ndim: int
+) -> tuple[tuple[Any, ...], tuple[Any, ...]] | None:
+    """An index of items and an index within them, if doing one after the other is the same."""
+    skipped = ndim - sum(map(_axes_indexed, key))
+    ellipses = [at for at, part in enumerate(key) if part is Ellipsis]
+    if skipped < 0 or len(ellipses) > 1 or (ellipses and not skipped):
+        return None
+    for at in ellipses:
+        key = key[:at] + (slice(None),) * skipped + key[at + 1 :]
+    reached = list(accumulate(map(_axes_indexed, key), initial=0))
+    cut = reached.index(item_axis) if item_axis in reached else len(key)
+    items, within = key[:cut], key[cut:]
+    # Beside an index array, even an integer further on moves that array's axes to the front.
+    is_basic = [_is_slice(part) or type(part) is int for part in key]
+    is_separable = all(map(_is_slice, within)) or (
+        all(is_basic[cut:]) and (all(is_basic) or not any(map(_is_slice, items)))
+    )
+    return (items, within) if is_separable and reached[cut] <= item_axis else None
+
+
+def _is_slice(part: Any) -> bool:
+    return part is None or isinstance(part, slice)
+
+
+def _axes_indexed(part: Any) -> int:
+    if part is None or part is Ellipsis:
+        return 0
+    if isinstance(part, slice):
+        return 1
+    array = np.asarray(part)
+    return array.ndim if array.dtype == np.bool_ else 1

@@ -1,0 +1,63 @@
+"""The keyword options that every buffer takes."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import TypedDict
+
+from torchxb._core.backends import BACKENDS
+from torchxb._core.codecs import Codec
+
+
+class OptionValues(TypedDict, total=False):
+    """For the `**options` of a signature."""
+
+    codec: str | Mapping[str, str]
+    backend: str
+    storage: str
+    pin_memory: bool | None
+    max_bytes: int | None
+
+
+@dataclass(frozen=True)
+class Options:
+    codec: str | Mapping[str, str] = "auto"
+    backend: str = "auto"
+    storage: str = "host"
+    pin_memory: bool | None = None
+    max_bytes: int | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.codec, Mapping):
+            object.__setattr__(self, "codec", dict(self.codec))
+        for text in self.codec.values() if isinstance(self.codec, Mapping) else [self.codec]:
+            Codec(text)
+        if self.backend not in BACKENDS:
+            raise ValueError(f"unknown backend {self.backend!r}: use one of {', '.join(BACKENDS)}")
+        if self.storage not in ("host", "device"):
+            raise ValueError(f"unknown storage {self.storage!r}: use 'host' or 'device'")
+        if self.pin_memory not in (None, True, False):
+            raise ValueError(f"pin_memory is True, False or None, not {self.pin_memory!r}")
+        if self.max_bytes is not None:
+            object.__setattr__(self, "max_bytes", _byte_count(self.max_bytes))
+
+    def codec_for(self, field: str) -> Codec:
+        if isinstance(self.codec, Mapping):
+            return Codec(self.codec.get(field, "auto"))
+        return Codec(self.codec)
+
+    def check_fields(self, fields: Collection[str]) -> None:
+        """Refuses a codec for a field that does not exist."""
+        for name in self.codec if isinstance(self.codec, Mapping) else ():
+            if name not in fields:
+                raise ValueError(
+                    f"codec names the field {name!r}, but the fields are "
+                    + ", ".join(map(repr, fields))
+                )
+
+
+def _byte_count(value: object) -> int:
+    """Floats pass, since people write 2e9."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not 1 <= float(value) < 2**63:
+        raise ValueError(f"max_bytes is a positive number of bytes or None, not {value!r}")
+    return int(float(value))

@@ -1,0 +1,92 @@
+"""A copy of one field's pages in device memory, each page in a slot of one growing tensor."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from torchxb._core.field import Field
+from torchxb._delivery.device.link import Link, Staging
+from torchxb_kernels.interface import Refs
+from torchxb_kernels.plan import ALIGNMENT
+
+_MOST_STAGED_BYTES = 1 << 23  # a larger backlog goes straight from the pages, to keep staging small
+
+
+class Piece(NamedTuple):
+    staged_at: int
+    at: int
+    size: int
+
+
+class Update(NamedTuple):
+    """What a mirror still lacks, once it has been staged."""
+
+    pieces: list[Piece]
+    head: int
+
+
+class Mirror:
+    """Holds no reference to its field, so that it goes when that does."""
+
+    def __init__(self, link: Link, will_grow: bool) -> None:
+        self.bytes = _empty(0, link.device)
+        self.places: Refs = np.zeros(0, np.int64)  # for `Packer.plan`
+        self._link = link
+        self._will_grow = will_grow
+        self._slots: dict[int, int] = {}  # by page number
+        self._head = 0  # all before this is here
+
+    def stage(self, field: Field, staging: Staging) -> Update:
+        """Finds room for what was appended since the last `apply`, and sends it on its way."""
+        pages = field.pages
+        table, size = pages.table, pages.page_bytes
+        if self._head == pages.head and len(self.places) == len(table.entries):
+            return Update([], pages.head)
+        start, end = self._head - self._head % ALIGNMENT, pages.head + -pages.head % ALIGNMENT
+        numbers = range(start // size, -(-end // size))
+        fresh = [number for number in numbers if number in table.pages]
+        if len(self.places) != len(table.entries) or any(n not in self._slots for n in fresh):
+            self._place(field)
+        pieces, is_small = [], min(end - start, len(fresh) * size) <= _MOST_STAGED_BYTES
+        for number in fresh:
+            first, last = max(start - number * size, 0), min(end - number * size, size)
+            at, page = self._slots[number] * size + first, table.pages[number]
+            if is_small:
+                pieces.append(Piece(staging.put(page[first:last]), at, last - first))
+            else:
+                self._link.send_page(page, first, self.bytes[at : at + last - first])
+        return Update(pieces, pages.head)
+
+    def apply(self, update: Update, upload: torch.Tensor) -> None:
+        for staged_at, at, size in update.pieces:
+            self.bytes[at : at + size].copy_(upload[staged_at : staged_at + size])
+        self._head = update.head
+
+    def _place(self, field: Field) -> None:
+        """Gives each new page a slot, first those of the pages that have gone."""
+        table, size = field.pages.table, field.pages.page_bytes
+        if len(table.pages) * size > len(self.bytes):
+            grown = _empty(self._room_for(field) * size, self._link.device)
+            grown[: len(self.bytes)].copy_(self.bytes)
+            self.bytes = grown
+        slots = {number: slot for number, slot in self._slots.items() if number in table.pages}
+        free = sorted(set(range(len(self.bytes) // size)) - set(slots.values()))
+        slots.update(zip([n for n in table.pages if n not in slots], free, strict=False))
+        places = np.zeros(len(table.entries), np.int64)
+        places[[n % len(places) for n in slots]] = [slot * size for slot in slots.values()]
+        self.places, self._slots = places, slots
+
+    def _room_for(self, field: Field) -> int:
+        """In pages. Growing is rare and bold, since torch keeps each outgrown tensor cached."""
+        held = len(field.pages.table.pages)
+        if not self._will_grow and not len(self.bytes):
+            return held
+        when_full = field.spec.capacity * (field.recent_bytes_per_item() or 0)
+        expected = min(int(when_full) // field.pages.page_bytes, 8 * held)
+        return max(held, expected) * 9 // 8 + 1
+
+
+def _empty(size: int, device: torch.device) -> torch.Tensor:
+    with torch.inference_mode(False):  # or it could be written only in that mode
+        return torch.empty(size, dtype=torch.uint8, device=device)

@@ -1,0 +1,155 @@
+"""A batch as plain bytes that stand alone, for another process or machine."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from torchxb._core.array import Column, CompressedArray, by_field
+from torchxb._core.backends import packer_of
+from torchxb._core.codecs import Codec, expand
+from torchxb._core.field import Field, FieldSpec
+from torchxb._core.lock import Guard
+from torchxb._core.pages import Geometry
+from torchxb_kernels.format import Kind
+from torchxb_kernels.interface import Array, HostKernels, Refs
+from torchxb_kernels.page_table import PageTable
+from torchxb_kernels.plan import ALIGNMENT, FIRST_OFFSET, GATHERED_SHIFT, Packer, kind_bits
+
+_EVERY_KIND = kind_bits(*Kind)
+
+
+class Arena:
+    """Bytes that are filled from the front, and move to a larger array when they run out."""
+
+    def __init__(self, size: int) -> None:
+        self.bytes = self._allocate(size)
+        self.clear()
+
+    def clear(self) -> None:
+        self.used = FIRST_OFFSET
+
+    def claim(self, size: int) -> int:
+        """The offset of `size` fresh bytes. Views taken before this call are stale."""
+        start = self.used + -self.used % ALIGNMENT
+        if start + size > len(self.bytes):
+            self._grow(start + size)
+        self.used = start + size
+        return start
+
+    def put(self, array: Array) -> int:
+        start = self.claim(array.nbytes)
+        np.ndarray(array.shape, array.dtype, self.bytes, start)[...] = array
+        return start
+
+    def gather(self, packer: Packer, table: PageTable, refs: Refs, kinds: int) -> Refs:
+        """Copies in all that `refs` lead to, and returns their references in here."""
+        while True:
+            gathered, end = packer.gather(table, refs, kinds, expand, self.bytes, self.used)
+            if self._extends_to(end):
+                return gathered
+
+    def _extends_to(self, end: int) -> bool:
+        """Takes in what a packer wrote, or if that did not fit, makes room for another try."""
+        if end > len(self.bytes):
+            self._grow(end)
+            return False
+        self.used = end
+        return True
+
+    def _grow(self, size: int) -> None:
+        grown = self._allocate(size + size // 8)
+        grown[: self.used] = self.bytes[: self.used]
+        self.bytes = grown
+
+    def _allocate(self, size: int) -> NDArray[np.uint8]:
+        return np.zeros(max(size, FIRST_OFFSET), np.uint8)
+
+
+class Stored(NamedTuple):
+    """Where a column's plain array is in the bytes, or a compressed column's references."""
+
+    start: int
+    shape: tuple[int, ...]
+    dtype: str
+    field: tuple[str, tuple[int, ...], str] | None  # its name, and the shape and dtype of an item
+
+
+class Packed(NamedTuple):
+    """Only ever read. It is trusted as a pickle is: nothing checks its records."""
+
+    data: NDArray[np.uint8]
+    columns: list[Stored]
+
+
+class UnpackedField(Field):
+    """Has gathered pages in place of its own, and is never written."""
+
+    def __init__(
+        self, spec: FieldSpec, kernels: HostKernels, pages: Sequence[NDArray[np.uint8]]
+    ) -> None:
+        allocate: Any = None  # nothing is appended
+        super().__init__(
+            spec, Geometry(GATHERED_SHIFT, 0), Codec("auto"), kernels, Guard(), allocate
+        )
+        for number, page in enumerate(pages):
+            self.pages.table.insert(number, page)
+
+
+def pack(batch: Sequence[Column], arena: Arena | None = None) -> Packed:
+    """Copies what `Store.take` gave, still compressed. Callers hold the store's lock.
+
+    The result lies in `arena`, if there is one to use again, and is good until then.
+    """
+    arena = arena or Arena(0)
+    arena.clear()
+    columns: list[Any] = list(batch)
+    stored = {}
+    for field, members in by_field(batch).items():
+        refs = np.concatenate([columns[c].refs.ravel() for c in members])
+        refs = arena.gather(packer_of(field.kernels.NAME), field.pages.table, refs, _EVERY_KIND)
+        start, spec = arena.put(refs), field.spec
+        for c in members:
+            item = spec.name, spec.shape, spec.dtype.str
+            stored[c] = Stored(start, columns[c].refs.shape, refs.dtype.str, item)
+            start += columns[c].refs.nbytes
+    for c, column in enumerate(columns):
+        if c not in stored:
+            stored[c] = Stored(arena.put(column), column.shape, column.dtype.str, None)
+    return Packed(arena.bytes[: arena.used], [stored[c] for c in range(len(batch))])
+
+
+def unpack(
+    packs: Sequence[Packed], kernels: HostKernels, order: Refs | None = None
+) -> list[Column]:
+    """One batch like `Store.take`'s, for any store's `tensors` or `decode`. No record is copied.
+
+    Its rows are those of each pack in turn, or if there is an `order`, those rows indexed by it.
+    """
+    forms = [[(c.shape[1:], c.dtype, c.field) for c in packed.columns] for packed in packs]
+    if not forms or any(form != forms[0] for form in forms):
+        raise ValueError("only batches with the same columns can be joined, and at least one")
+    fields: dict[str, Field] = {}
+    batch: list[Column] = []
+    for c, (_, _, item) in enumerate(forms[0]):
+        parts = [_read(packed.data, packed.columns[c]) for packed in packs]
+        if item is not None:
+            parts = [np.where(p, p + (n << GATHERED_SHIFT), 0) for n, p in enumerate(parts)]
+        rows = np.concatenate(parts) if len(parts) > 1 else parts[0].copy()
+        rows = rows if order is None else rows[order]
+        if item is None:
+            batch.append(rows)
+            continue
+        name, shape, dtype = item
+        if name not in fields:
+            spec = FieldSpec(name, shape, np.dtype(dtype), capacity=0, streams=1)
+            fields[name] = UnpackedField(spec, kernels, [packed.data for packed in packs])
+        batch.append(CompressedArray(fields[name], rows))
+    return batch
+
+
+def _read(data: NDArray[np.uint8], stored: Stored) -> Array:
+    count = math.prod(stored.shape)
+    return np.frombuffer(data.data, stored.dtype, count, stored.start).reshape(stored.shape)

@@ -1,0 +1,1 @@
+"""Files and pickles. docs/format.md describes them."""

@@ -1,0 +1,1 @@
+"""The store, which writes rows of columns and reads batches for every kind of buffer."""

@@ -1,0 +1,288 @@
+"""The storage core that every front stands on.
+
+A front keeps its data in columns, which it may hand out or replace as it likes: ndarrays for small
+fields and compressed arrays for large ones. The store makes them, writes rows to several at once,
+and gathers batches from them. It knows nothing of cursors, episodes or SB3.
+
+A sample is `take`, which picks items and decodes nothing, and then `tensors`.
+"""
+
+import operator
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import repeat
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+
+from torchxb._core.array import Column, CompressedArray, by_field, stored_array
+from torchxb._core.backends import host_kernels
+from torchxb._core.codecs import Codec
+from torchxb._core.field import Field, FieldSpec
+from torchxb._core.lock import Guard
+from torchxb._core.options import Options
+from torchxb._core.pages import MAX_ITEM_BYTES, Geometry
+from torchxb._core.stats import FieldStats, Stats, format_bytes
+from torchxb._core.values import conform, reshaped
+from torchxb._delivery.delivery import Delivery
+from torchxb._delivery.outputs import Outputs
+from torchxb._store.budget import Budget
+from torchxb._store.ranges import ADD, DECODE, GATHER, profiler
+from torchxb_kernels.interface import Array, Block, Refs, Rows
+
+_COMPRESS_FROM_BYTES = 256  # below this an item needs a fast gather, not a codec
+# `auto` only shares vectors of floats. On Humanoid's, rle saves a fifth and doubles the time.
+_MOST_VECTOR_BYTES = 4096
+
+
+class RowSpec(NamedTuple):
+    """What a front says once about the columns that it writes."""
+
+    names: Sequence[str]  # for error messages
+    any_shape: int = 0  # a bit for each column that takes its values in any shape of the right size
+    other_bytes: int = 0  # of the plain columns that it keeps besides these
+
+
+class _Row(NamedTuple):
+    """What follows from the columns of a write. They seldom change from one to the next."""
+
+    columns: list[Any]
+    stored: list[Array]
+    groups: dict[Field, list[int]]
+    bits: int  # one for each compressed column
+    only_field: Field | None
+
+    @classmethod
+    def of(cls, columns: list[Any]) -> Self:
+        groups = by_field(columns)
+        bits = sum(1 << c for members in groups.values() for c in members)
+        only_field = next(iter(groups)) if len(groups) == 1 else None
+        return cls(columns.copy(), list(map(stored_array, columns)), groups, bits, only_field)
+
+
+class Store:
+    """Fronts hold `guard.lock` around each call, and around their own cursor with it."""
+
+    def __init__(
+        self, options: Options, device: torch.device | None, in_epochs: bool = False
+    ) -> None:
+        """With no `device`, as after loading, none is checked until the first sample.
+
+        `in_epochs` says that the data is written once and then read whole, several times.
+        """
+        self.options = options
+        self.kernels = host_kernels(options.backend)
+        self.guard = Guard()
+        self.outputs = Outputs(self.kernels)
+        self.delivery = Delivery(options, device, self.outputs, self.guard, in_epochs)
+        self._budget = Budget(options.max_bytes)
+        self._fields: dict[str, Field] = {}
+        self._row = _Row.of([])
+        self._is_plain = False  # once it is, a write is no more than an assignment
+
+    def set_budget(self, max_bytes: int | None) -> None:
+        with self.guard.lock:
+            self.options = replace(self.options, max_bytes=max_bytes)
+            self._budget, self._is_plain = Budget(self.options.max_bytes), False
+
+    def new_columns(self, spec: FieldSpec, rows: tuple[int, ...], count: int) -> list[Column]:
+        """`count` columns of zeros that share their frames. Earlier ones stay readable."""
+        if spec.item_bytes < _COMPRESS_FROM_BYTES:
+            return [np.zeros(rows + spec.shape, spec.dtype) for _ in range(count)]
+        self._row = _Row.of([])  # or it would keep the earlier ones alive
+        earlier = self._fields.get(spec.name)
+        if earlier is not None and earlier.spec == spec:
+            field = self._fields[spec.name] = earlier.emptied()
+        else:
+            field = self.new_field(spec, Geometry.choose(spec.item_bytes, spec.streams))
+        return [CompressedArray(field, np.zeros(rows, np.int64)) for _ in range(count)]
+
+    def new_field(self, spec: FieldSpec, geometry: Geometry) -> Field:
+        if spec.item_bytes > MAX_ITEM_BYTES:
+            raise ValueError(
+                f"an item of {spec.name!r} takes {format_bytes(spec.item_bytes)}, and the most is "
+                f"{format_bytes(MAX_ITEM_BYTES)}: split it into several fields"
+            )
+        codec, allocate = self.options.codec_for(spec.name), self.delivery.allocate_page
+        is_vector = len(spec.shape) == 1 and spec.item_bytes <= _MOST_VECTOR_BYTES
+        if codec.rivals_rle and is_vector and spec.dtype.kind == "f":
+            codec = Codec("none")
+        field = Field(spec, geometry, codec, self.kernels, self.guard, allocate)
+        self._fields[spec.name], self._is_plain = field, False
+        return field
+
+    def write(
+        self,
+        spec: RowSpec,
+        columns: list[Any],
+        values: list[Any],
+        at: Rows,
+        streams: Refs,
+        wrapped: bool,
+    ) -> None:
+        """Does `column[at] = value` for all columns, or raises and changes nothing.
+
+        Item `i` of those written, in C order, continues stream `streams[i]`. Columns that share
+        frames are compared in the order given. Unless `wrapped`, the rows after `at` are unused.
+        The value of compressed columns may also be one `Block`, made for their pages' head.
+        """
+        if profiler._is_profiler_enabled and ADD.is_closed:
+            ADD.around(self.write, spec, columns, values, at, streams, wrapped)
+            return
+        kernels = self.kernels
+        if self._is_plain and kernels.put(columns, values, at, spec.any_shape):
+            return
+
+        row = self._row
+        if len(columns) != len(row.columns) or not all(map(operator.is_, columns, row.columns)):
+            row = self._row = _Row.of(columns)
+        is_check_due = self._budget.is_due(len(streams))
+        if row.only_field and self.options.max_bytes is None:
+            block = row.only_field.append(
+                (row.bits, row.stored, values, at, spec.any_shape, streams)
+            )
+            if block is not None:
+                if not block.refs:
+                    return
+                values = [block if row.bits >> c & 1 else value for c, value in enumerate(values)]
+
+        # Step one: whatever can fail.
+        targets, fits = row.stored, kernels.fits(columns, values, at, spec.any_shape, row.bits)
+        sources = values.copy() if fits else _conform_plain(spec, columns, values, at)
+        encoded = []
+        for field, members in row.groups.items():
+            arrays, replaced, block = [], list[int](), values[members[0]]
+            is_encoded = type(block) is Block
+            for c in members:
+                old = targets[c][at]
+                if not is_encoded:
+                    arrays.append(field.conform(spec.names[c], values[c], old.shape))
+                replaced += old.tolist() if old.ndim == 1 else old.ravel().tolist()
+            if not is_encoded:
+                block = field.encode(arrays, streams, self._budget.check_block)
+            for c, refs in zip(members, block.refs, strict=True):
+                sources[c] = refs if old.ndim == 1 else np.reshape(refs, old.shape)
+            encoded.append((field, block, replaced))
+        if is_check_due:
+            plain = sum(target.nbytes for target in targets) + spec.other_bytes
+            used = 1 if wrapped else _end(at, len(targets[0])) / len(targets[0])
+            self._budget.check({field: block for field, block, _ in encoded}, plain, used)
+            self._is_plain = not self._fields and self.options.max_bytes is None
+
+        # Step two: readers see nothing until the one write of the rows.
+        for field, block, _ in encoded:
+            field.commit(block)
+        if not kernels.put(targets, sources, at, spec.any_shape):
+            _put_at_once(targets, _conform_plain(spec, targets, sources, at), at)
+        for field, _, replaced in encoded:
+            field.pages.release(replaced)
+
+    def take(self, columns: list[Any], index: tuple[Any, ...]) -> list[Any]:
+        """`column[index]` for each column, in fresh arrays. Indexes whole items only.
+
+        Compressed columns stay compressed, and are good only for as long as the lock is held.
+        """
+        if profiler._is_profiler_enabled and GATHER.is_closed:
+            return GATHER.around(self.take, columns, index)
+        arrays = columns
+        if self._fields:  # `stored_array`, without a call for each column
+            arrays = [c.refs if type(c) is CompressedArray else c for c in columns]
+        batch: list[Any] | None = self.kernels.take(arrays, index)
+        if batch is None:
+            try:
+                batch = [np.array(array[index], order="C") for array in arrays]
+            except IndexError as error:
+                raise IndexError(f"{error}: use whole numbers below {len(arrays[0])}") from None
+        if self._fields:
+            for c, column in enumerate(columns):
+                if type(column) is CompressedArray:
+                    batch[c] = CompressedArray(column.field, batch[c])
+        return batch
+
+    def decode(self, batch: list[Column]) -> list[Array]:
+        """What was taken, as arrays on the host."""
+        if profiler._is_profiler_enabled and DECODE.is_closed:
+            return DECODE.around(self.decode, batch)
+        return self.outputs.decode(batch)
+
+    def tensors(self, batch: list[Column], device: torch.device) -> list[torch.Tensor]:
+        """What was taken, and any other fresh arrays, as contiguous tensors on `device`."""
+        if profiler._is_profiler_enabled and DECODE.is_closed:
+            return DECODE.around(self.tensors, batch, device)
+        return self.delivery.tensors(batch, device)
+
+    def stats(
+        self,
+        columns: Sequence[Column],
+        named: Mapping[str, Column],
+        items: int,
+        capacity: int,
+        device: torch.device,
+    ) -> Stats:
+        """Counts all `columns`, and lists the `named` ones as fields."""
+        plain = sum(stored_array(column).nbytes for column in columns)
+        # Rows that were never written are not resident.
+        held, projected = plain * items / capacity, float(plain)
+        for field in by_field(columns):
+            pages, recent = field.pages.held_bytes, field.recent_bytes_per_item()
+            held += pages
+            unused = capacity - max(items, min(field.items_written, capacity))  # as after a reset
+            projected += pages + unused * (recent or pages / max(items, 1))
+        return Stats(
+            items=items,
+            capacity=capacity,
+            raw_bytes=sum(column.nbytes for column in columns) * items // capacity,
+            held_bytes=round(held),
+            projected_bytes=round(projected),
+            fields={
+                name: self._field_stats(column, items, device) for name, column in named.items()
+            },
+            instruction_set=self.kernels.instruction_set(),
+        )
+
+    def _field_stats(self, column: Column, items: int, device: torch.device) -> FieldStats:
+        if not isinstance(column, CompressedArray):
+            return FieldStats("plain", self.kernels.NAME)
+        some = column.refs.flat[np.linspace(0, max(items - 1, 0), 16, dtype=np.int64)]
+        codecs = column.field.codec_in_use(some)
+        return FieldStats(codecs, self.delivery.backend(column.field, device, codecs))
+
+
+class Front:
+    """What every buffer on a store of its own offers."""
+
+    __slots__ = ()
+    _store: Store
+
+    @property
+    def max_bytes(self) -> int | None:
+        return self._store.options.max_bytes
+
+    @max_bytes.setter
+    def max_bytes(self, max_bytes: int | None) -> None:
+        self._store.set_budget(max_bytes)
+
+
+def _end(at: Rows, length: int) -> int:
+    """One past the highest row."""
+    return at.indices(length)[1] if isinstance(at, slice) else int(np.max(at, initial=-1)) + 1
+
+
+def _conform_plain(spec: RowSpec, columns: list[Any], values: list[Any], at: Rows) -> list[Any]:
+    conformed = values.copy()
+    for c, column in enumerate(columns):
+        if type(column) is not CompressedArray:
+            name, shape = spec.names[c], column[at].shape
+            value = reshaped(name, values[c], shape) if spec.any_shape >> c & 1 else values[c]
+            conformed[c] = conform(name, value, shape, column.dtype)
+    return conformed
+
+
+def _put_at_once(columns: list[Any], values: list[Array], at: Rows) -> None:
+    """Runs no Python between two columns, so no signal handler can see or leave half a row."""
+    if not all(column.flags.writeable for column in columns):
+        raise ValueError("assignment destination is read-only: one of the buffer's arrays is")
+    values = [value.copy() for value in values]  # they may be views of the rows themselves
+    deque(map(operator.setitem, columns, repeat(at), values), maxlen=0)

@@ -1,0 +1,1 @@
+"""`TensorBuffer`, and the samplers and dataset readers that go with it."""

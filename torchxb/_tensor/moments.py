@@ -1,0 +1,73 @@
+"""A field's mean and standard deviation, and normalising by them."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchxb._core.array import Column
+from torchxb._core.chunks import in_chunks
+from torchxb._core.values import as_array
+from torchxb._tensor.schema import Leaf
+from torchxb_kernels.interface import Array
+
+
+def mean_std(leaf: Leaf, column: Column, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Of the first `count` rows. Chunks are merged by Chan's formula, which does not cancel."""
+    _require_real(leaf)
+    mean, squares = torch.zeros((2, *leaf.shape), dtype=torch.float64, device="cpu")
+    for rows in in_chunks(count, 8 * math.prod(leaf.shape), "Averaging"):
+        stored = torch.from_numpy(np.array(column[rows]))
+        values = stored.view(leaf.dtype).to(torch.float64)
+        chunk_mean, share = values.mean(0), len(values) / rows.stop
+        squares += values.sub_(chunk_mean).square_().sum(0)
+        squares += (chunk_mean - mean).square() * (rows.start * share)
+        mean += (chunk_mean - mean) * share
+    dtype = _normalized_dtype(leaf.dtype)
+    return mean.to(dtype, copy=True), (squares / count).sqrt().to(dtype)
+
+
+class Scale:
+    """Normalises a field's tensors on whatever device they are."""
+
+    def __init__(self, leaf: Leaf, mean: Any, std: Any) -> None:
+        _require_real(leaf)
+        self.mean, self.std = _checked(leaf, "mean", mean), _checked(leaf, "std", std)
+        if not (self.std > 0).all():
+            raise ValueError(
+                f"the std of {leaf.name!r} must be above zero: add a little, such as 1e-3, for "
+                "elements that never change"
+            )
+        self._placed: dict[Any, list[torch.Tensor]] = {}
+
+    def apply(self, tensor: torch.Tensor) -> torch.Tensor:
+        """May write to `tensor`."""
+        place = tensor.device, _normalized_dtype(tensor.dtype)
+        if place not in self._placed:
+            both = (torch.from_numpy(array).to(place[1]) for array in (self.mean, self.std))
+            self._placed[place] = [each.to(tensor.device) for each in both]
+        mean, std = self._placed[place]
+        return tensor.to(place[1]).sub_(mean).div_(std)
+
+
+def _normalized_dtype(dtype: torch.dtype) -> torch.dtype:
+    return dtype if dtype == torch.float64 else torch.float32
+
+
+def _require_real(leaf: Leaf) -> None:
+    if leaf.dtype.is_complex:
+        raise TypeError(f"{leaf.name!r} is complex, and only real fields can be normalised")
+
+
+def _checked(leaf: Leaf, role: str, value: Any) -> Array:
+    array = np.array(as_array(value), np.float64)
+    axes = zip(reversed(array.shape), reversed(leaf.shape), strict=False)
+    if array.ndim > len(leaf.shape) or any(given not in (1, wanted) for given, wanted in axes):
+        raise ValueError(
+            f"the {role} has shape {array.shape}, which does not broadcast to that of "
+            f"{leaf.name!r}, {leaf.shape}"
+        )
+    if not np.isfinite(array).all():
+        raise ValueError(f"the {role} of {leaf.name!r} is not finite")
+    return array

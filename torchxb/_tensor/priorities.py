@@ -1,0 +1,194 @@
+"""Prioritised experience replay (Schaul et al., 2016), as a sampler beside a TensorBuffer."""
+
+import math
+import os
+import sys
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from torchxb._core.errors import FormatError
+from torchxb._core.values import as_array, whole_number
+from torchxb._tensor.buffer import TensorBuffer
+from torchxb._tensor.sum_tree import SumTree
+from torchxb_kernels.interface import Array, Refs
+
+
+class PrioritizedSampler:
+    """Draws a buffer's items in proportion to their priorities to the power `alpha`.
+
+    Go on adding to the buffer itself. An item starts at the highest priority given so far, which
+    is 1 until a higher one is given.
+
+    :param buffer: Its device receives the batches, and its seed decides the draws
+    :param alpha: 0 is uniform, and 1 is in plain proportion to the priorities
+    """
+
+    __module__ = "torchxb"
+
+    def __init__(self, buffer: TensorBuffer, alpha: float = 0.6) -> None:
+        if not isinstance(buffer, TensorBuffer):
+            raise TypeError(f"PrioritizedSampler takes a TensorBuffer, not {type(buffer).__name__}")
+        self._buffer = buffer
+        self._alpha = _exponent("alpha", alpha)
+        # An item's mass is its priority to the power alpha. The tree has one for each row.
+        self._tree = SumTree(buffer.capacity, buffer._store.kernels)
+        self._highest_mass = 1.0
+        self._most_mass = sys.float_info.max / 2 / buffer.capacity  # so that no sum overflows
+        self._seen = 0  # insertions
+
+    @property
+    def buffer(self) -> TensorBuffer:
+        return self._buffer
+
+    @property
+    def alpha(self) -> float:
+        return self._alpha
+
+    def __repr__(self) -> str:
+        return f"PrioritizedSampler({self._buffer!r}, alpha={self._alpha})"
+
+    def sample(self, n: int, beta: float = 0.4) -> tuple[Any, torch.Tensor, torch.Tensor]:
+        """`n` independent draws, as `(batch, ids, weights)`.
+
+        The ids are insertion numbers, on the CPU. The weights are float32, on the buffer's device:
+        each item's probability to the power `-beta`, divided by the largest in the batch.
+        """
+        n, beta = whole_number("n", n, 0), _exponent("beta", beta)
+        buffer, tree = self._buffer, self._tree
+        with buffer._lock:
+            buffer._filled()
+            oldest = self._catch_up().start
+            if not tree.total:
+                raise ValueError("every item's priority is 0, so none can be drawn")
+            rows = tree.find(np.random.Generator(buffer._bits).random(n))
+            masses = tree.leaves[rows]
+            weights = ((masses.min(initial=math.inf) / masses) ** beta).astype(np.float32)
+            *columns, on_device = buffer._tensors(rows, weights)
+        ids = (rows - oldest) % buffer.capacity + oldest
+        return buffer._fixed_schema.nest(columns), torch.from_numpy(ids), on_device
+
+    def update(self, ids: Any, priorities: Any) -> None:
+        """Sets the priority of each id, or raises and changes nothing.
+
+        Items that have since been overwritten are left out. Of an id that is given twice, the last
+        priority counts.
+        """
+        ids, masses = _whole_numbers(ids), self._masses(priorities)
+        if len(ids) != len(masses):
+            raise ValueError(f"there are {len(ids)} ids and {len(masses)} priorities")
+        if not len(ids):
+            return
+        first, last = ids.min(), ids.max()
+        with self._buffer._lock:
+            live = self._catch_up()
+            if first < 0 or last >= live.stop:
+                raise ValueError(
+                    f"no item has the id {first if first < 0 else last}: ids count insertions "
+                    f"from 0, and there have been {live.stop}"
+                )
+            if first < live.start:
+                is_live = ids >= live.start
+                ids, masses = ids[is_live], masses[is_live]
+            self._highest_mass = float(masses.max(initial=self._highest_mass))
+            self._tree.set(ids % self._buffer.capacity, masses)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the buffer with its priorities. `TensorBuffer.load` also reads the file."""
+        with self._buffer._lock:
+            self._buffer._save(path, extras={"priorities": self._state()})
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], device: torch.device | str = "cpu") -> Self:
+        """Reads what `save` wrote. The buffer is the new sampler's `buffer`."""
+        buffer, extras = TensorBuffer._load(path, device)
+        if "priorities" not in extras:
+            raise FormatError(
+                f"{os.fspath(path)} has a buffer and no priorities: "
+                "use PrioritizedSampler(TensorBuffer.load(path))"
+            )
+        sampler = cls.__new__(cls)
+        sampler.__setstate__({"buffer": buffer, "priorities": extras["priorities"]})
+        return sampler
+
+    def __getstate__(self) -> dict[str, Any]:
+        with self._buffer._lock:
+            return {"buffer": self._buffer, "priorities": self._state()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        buffer, saved = state["buffer"], state["priorities"]
+        if not hasattr(buffer, "_store"):  # it holds this sampler, and is restored afterwards
+            self._waiting = state
+            return
+        try:
+            PrioritizedSampler.__init__(self, buffer, saved["alpha"])
+            masses, highest, seen = saved["masses"], float(saved["highest_mass"]), saved["seen"]
+            if not (
+                whole_number("seen", seen, 0) <= buffer._live.stop
+                and masses.shape == (min(seen, buffer.capacity),)
+                and 1 <= highest <= self._most_mass
+                and np.all((masses >= 0) & (masses <= highest))
+            ):
+                raise ValueError("they do not fit the buffer")
+            self._tree.set(np.arange(len(masses)), np.array(masses, np.float64))
+        except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
+            raise FormatError(f"the saved priorities are damaged: {error}") from error
+        self._highest_mass, self._seen = highest, seen
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "_waiting" not in vars(self):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        self.__setstate__(vars(self).pop("_waiting"))
+        return object.__getattribute__(self, name)
+
+    def _state(self) -> dict[str, Any]:
+        masses = self._tree.leaves[: len(self._catch_up())].copy()
+        return {
+            "alpha": self._alpha,
+            "highest_mass": self._highest_mass,
+            "seen": self._seen,
+            "masses": masses,
+        }
+
+    def _catch_up(self) -> range:
+        """Gives new items their priority, and returns the live ids.
+
+        Only `update` changes the highest priority, and it comes here first. So this is the same as
+        doing it on every add, and costs the adds nothing.
+        """
+        live = self._buffer._live
+        if self._seen < live.stop:
+            rows = np.arange(max(self._seen, live.start), live.stop) % self._buffer.capacity
+            self._tree.set(rows, np.full(len(rows), self._highest_mass))
+            self._seen = live.stop
+        return live
+
+    def _masses(self, priorities: Any) -> Array:
+        given = as_array(priorities)
+        if given.dtype.kind not in "biuf":
+            raise TypeError(f"priorities are real numbers, not {given.dtype}")
+        values = given.astype(np.float64, copy=False).reshape(-1)
+        highest = float(values.max(initial=0))
+        if not 0 <= values.min(initial=0) <= highest < math.inf:
+            wrong = values[~(np.isfinite(values) & (values >= 0))][0]
+            raise ValueError(f"a priority is finite and at least 0, and {wrong} is not")
+        if highest > 1 and self._alpha * math.log(highest) >= math.log(self._most_mass):
+            raise ValueError(f"the priority {highest} to the power {self._alpha} is too large")
+        return values**self._alpha
+
+
+def _whole_numbers(ids: Any) -> Refs:
+    array = as_array(ids)
+    if array.size and array.dtype.kind not in "iu":
+        raise TypeError(f"ids are the whole numbers that sample() returns, not {array.dtype}")
+    return array.astype(np.int64, copy=False).reshape(-1)
+
+
+def _exponent(name: str, value: Any) -> float:
+    if not isinstance(value, (float, Real)):
+        raise TypeError(f"{name} is a number, not {value!r}")
+    if not 0 <= float(value) < math.inf:
+        raise ValueError(f"{name} is finite and at least 0, not {value}")
+    return float(value)
