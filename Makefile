@@ -1,7 +1,7 @@
 # Each target sets up what it needs in .venv. That takes Python 3.11 or later and a C compiler.
 PYTHON ?= python3
 BIN := .venv/bin
-SOURCES := pyproject.toml setup.py constraints.txt $(wildcard kernels/torchxb_kernels/native/csrc/*)
+SOURCES := pyproject.toml setup.py constraints.txt $(shell find kernels -name "*.[ch]")
 
 .PHONY: demo test test-slow test-oldest-sb3 lint bench
 

@@ -22,8 +22,9 @@ setup(
     ext_modules=[
         Extension(
             "torchxb_kernels.native._native",
-            sources=sorted(path.as_posix() for path in SOURCES.glob("*.c")),
-            depends=sorted(path.as_posix() for path in SOURCES.glob("*.h")),
+            sources=sorted(path.as_posix() for path in SOURCES.rglob("*.c")),
+            depends=sorted(path.as_posix() for path in SOURCES.rglob("*.h")),
+            include_dirs=[SOURCES.as_posix()],
             define_macros=[("Py_LIMITED_API", "0x030B0000")],
             py_limited_api=True,
             optional=True,  # without a compiler, the NumPy kernels take over with a warning

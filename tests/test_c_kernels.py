@@ -21,11 +21,11 @@ pytestmark = pytest.mark.slow
 PROGRAMS = Path(__file__).parent / "c"
 SOURCES = Path(__file__).parents[1] / "kernels/torchxb_kernels/native/csrc"
 KERNELS = [
-    *SOURCES.glob("isa*.c"),
-    *(SOURCES / f"{n}.c" for n in ("rle", "encoder", "decoder", "check")),
+    *SOURCES.glob("simd/*.c"),
+    *(SOURCES / f"codec/{n}.c" for n in ("rle", "encoder", "decoder", "check")),
 ]
 
-STRICT = ["-std=c11", "-Wall", "-Wextra", "-Werror"]
+STRICT = ["-std=c11", "-Wall", "-Wextra", "-Werror", f"-I{SOURCES}"]
 SANITIZED = ["-O2", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 ARM_GCC, ARM_CLANG = ["aarch64-linux-gnu-gcc"], ["clang", "--target=aarch64-linux-gnu"]
 # LeakSanitizer needs ptrace, which QEMU lacks.
@@ -55,7 +55,7 @@ def run_program(request, tmp_path_factory):
 
     def build_and_run(name, stdin=None):
         inputs = PROGRAMS / f"{name}.c", *folder.glob("*.o")
-        run(*compiler, *STRICT, f"-I{SOURCES}", *inputs, "-o", folder / name)
+        run(*compiler, *STRICT, *inputs, "-o", folder / name)
         tried, cases = run(*launcher, folder / name, stdin=stdin).splitlines()
         assert tried.split() == list(instruction_sets)
         return int(cases)
@@ -114,9 +114,9 @@ def test_stacks_of_every_layout_come_back(run_program):
 
 @pytest.mark.parametrize("compiler", [["gcc"], ["clang"], ARM_GCC, ARM_CLANG], ids=" ".join)
 def test_all_sources_compile_without_warnings(compiler):
-    sources = [path for path in SOURCES.glob("*.c") if not path.name.startswith("py-")]
+    sources = [path for path in SOURCES.rglob("*.c") if path.parent.name != "python"]
     run(*compiler, *STRICT, "-fsyntax-only", *sources)
     if compiler not in (ARM_GCC, ARM_CLANG):  # Python's headers describe this machine
         python = "-DPy_LIMITED_API=0x030B0000", "-isystem", sysconfig.get_paths()["include"]
         unused = "-Wno-unused-parameter"  # Python dictates the signatures
-        run(*compiler, *STRICT, unused, *python, "-fsyntax-only", *SOURCES.glob("py-*.c"))
+        run(*compiler, *STRICT, unused, *python, "-fsyntax-only", *SOURCES.glob("python/*.c"))

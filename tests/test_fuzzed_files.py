@@ -159,7 +159,10 @@ def test_both_checkers_agree_and_what_they_pass_decodes(scene):
 def fuzzer(tmp_path_factory):
     program = tmp_path_factory.mktemp("fuzz") / "fuzz-pages"
     flags = ["-std=c11", "-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    kernels = [*SOURCES.glob("isa*.c"), *(SOURCES / f"{n}.c" for n in ("rle", "decoder", "check"))]
+    kernels = [
+        *SOURCES.glob("simd/*.c"),
+        *(SOURCES / f"codec/{n}.c" for n in ("rle", "decoder", "check")),
+    ]
     source = Path(__file__).parent / "c/fuzz-pages.c"
     subprocess.run(["gcc", *flags, f"-I{SOURCES}", source, *kernels, "-o", program], check=True)
     return program

@@ -4,7 +4,7 @@
  * Arguments: a seed and a number of rounds. Input, in 64-bit words: the page shift, the item's bytes,
  * the number of axes, the extents, the number of references, the references, the bytes in page 1;
  * then those bytes. */
-#include "decoder.h"
+#include "codec/decoder.h"
 #include "harness.h"
 
 static uint64_t state;

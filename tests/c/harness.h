@@ -5,7 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "isa.h"
+#include "simd/isa.h"
 
 /* Says what is being tried, for a failure's message. */
 static char context[160];

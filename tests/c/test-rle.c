@@ -3,7 +3,7 @@
  * The input is a key and a frame, then the cases. A case is a start and a length in those two, and
  * that window of the frame encoded as a key and as a delta. Bytes follow their 32-bit count. */
 #include "harness.h"
-#include "rle.h"
+#include "codec/rle.h"
 
 typedef struct {
     uint8_t *bytes;

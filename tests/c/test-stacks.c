@@ -1,7 +1,7 @@
 /* Streams of stacks go through the encoder, into pages and back, in each layout and at each size.
  * Every instruction set must store what the scalar one does, and decode what it was given. */
-#include "decoder.h"
-#include "encoder.h"
+#include "codec/decoder.h"
+#include "codec/encoder.h"
 #include "harness.h"
 
 enum { STEPS = 14, RESTART = 7, NEAR_MISS = 10, REPEAT = 12, MAX_PAGES = 32 };

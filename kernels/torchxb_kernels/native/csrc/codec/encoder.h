@@ -1,0 +1,52 @@
+/* Turns observations into a block of stacks and records, sharing frames with each stream's last
+ * observation. reference/encoder.py is the same algorithm, and gives the same bytes. */
+#ifndef TXB_ENCODER_H
+#define TXB_ENCODER_H
+
+#include "simd/isa.h"
+
+/* How an observation splits into frames, and where they lie in the arrays that arrive. */
+typedef struct {
+    size_t frames, axis;
+    size_t run;   /* in memory the frames take turns, this many bytes each */
+    size_t chunk; /* a frame in C order: chunks of this size, at these extents and strides */
+    size_t dims, extents[MAX_DIMS], strides[MAX_DIMS];
+} Split;
+
+/* Compresses with a library. Returns the size, 0 if that is over `limit`, or a negative error. */
+typedef ptrdiff_t (*Compress)(void *context, uint8_t *out, size_t limit, const uint8_t *frame,
+                              size_t length);
+
+typedef struct {
+    const Isa *isa;
+    size_t streams, item_bytes, page_bytes;
+    uint64_t reach; /* how far back from the cursor an observation may refer */
+    int kind;       /* KIND_RAW, KIND_KEY for rle, or the kind that `compress` makes */
+    int rivals_rle; /* whether that kind is used only where it beats rle */
+    Compress compress;
+    void *context;
+    Split split;
+} EncoderConfig;
+
+/* The bytes to append at offset `start`; and how many observations were, or were not, the one
+ * before them moved on by a frame. Repeats count as neither. */
+typedef struct {
+    uint8_t *bytes;
+    size_t size, capacity;
+    uint64_t start;
+    size_t shifted, unrelated;
+} Block;
+
+typedef struct Encoder Encoder;
+
+Encoder *txb_encoder_new(const EncoderConfig *config);
+void txb_encoder_free(Encoder *encoder);
+
+/* Starts a block at `head`. If the last block does not end there, it was never committed, and
+ * everything that the encoder remembers is dropped. */
+const Block *txb_encoder_begin(Encoder *encoder, uint64_t head);
+
+/* Adds an observation to the block. Returns the offset of its stack, or a negative error. */
+int64_t txb_encoder_add(Encoder *encoder, size_t stream, const uint8_t *observation);
+
+#endif

@@ -1,0 +1,152 @@
+#include "python/array.h"
+
+#include "codec/decoder.h"
+
+/* Note [Threads]
+ * Threads are started for one batch and are gone after it, so a fork finds none, and Ctrl-C cannot
+ * leave one reading pages. They never call Python: the calling thread does what they defer. */
+enum { MAX_THREADS = 16 };
+
+typedef struct {
+    const Isa *isa;
+    const Field *field;
+    Batch batch;
+    PyThread_type_lock running; /* null without a thread of its own */
+    int status;
+} Share;
+
+static Batch part_of(const Batch *whole, const Field *field, size_t start, size_t stop) {
+    Batch part = *whole;
+    part.items = stop - start;
+    for (size_t c = 0; c < part.columns; c++) {
+        part.refs[c] += start;
+        part.outs[c] += start * field->item_bytes;
+    }
+    return part;
+}
+
+static void decode_share(void *argument) {
+    Share *share = argument;
+    share->status = txb_decode(share->isa, share->field, &share->batch);
+    if (share->running) PyThread_release_lock(share->running);
+}
+
+static void start_share(Share *share) {
+    if (!(share->running = PyThread_allocate_lock())) return;
+    PyThread_acquire_lock(share->running, WAIT_LOCK);
+    if (PyThread_start_new_thread(decode_share, share) != (unsigned long)-1) return;
+    PyThread_release_lock(share->running);
+    PyThread_free_lock(share->running);
+    share->running = NULL;
+}
+
+static void finish_share(Share *share) {
+    if (!share->running) {
+        decode_share(share);
+        return;
+    }
+    PyThread_acquire_lock(share->running, WAIT_LOCK);
+    PyThread_release_lock(share->running);
+    PyThread_free_lock(share->running);
+}
+
+static int decode_deferred(const Isa *isa, const Field *field, const Batch *batch, const uint8_t *deferred) {
+    int status = 0;
+    for (size_t start = 0, stop; start < batch->items && !status; start = stop) {
+        for (stop = start; stop < batch->items && deferred[stop] == deferred[start];) stop++;
+        Batch run = part_of(batch, field, start, stop);
+        if (deferred[start]) status = txb_decode(isa, field, &run);
+    }
+    return status;
+}
+
+static int decode_on_threads(const Field *field, const Batch *batch, size_t threads) {
+    const Isa *isa = txb_isa;
+    Callback *callback = batch->context;
+    Share shares[MAX_THREADS];
+    uint8_t *deferred = NULL;
+    int status = 0;
+    if (threads > 1 && !(deferred = PyMem_Calloc(batch->items, 1))) return TXB_NO_MEMORY;
+    for (size_t t = 0; t < threads; t++) {
+        size_t start = batch->items * t / threads, stop = batch->items * (t + 1) / threads;
+        shares[t] = (Share){isa, field, part_of(batch, field, start, stop), NULL, 0};
+        shares[t].batch.deferred = deferred ? deferred + start : NULL;
+        if (t) start_share(&shares[t]);
+    }
+    callback->thread = PyEval_SaveThread();
+    for (size_t t = 0; t < threads; t++) {
+        finish_share(&shares[t]);
+        if (shares[t].status) status = shares[t].status;
+    }
+    if (deferred && !status) status = decode_deferred(isa, field, batch, deferred);
+    PyEval_RestoreThread(callback->thread);
+    PyMem_Free(deferred);
+    return status;
+}
+
+/* Outputs may be of any dtype: only their size matters. */
+static uint8_t *output_of(PyObject *object, size_t bytes) {
+    const NdArray *out = as_array(object, ARRAY_CONTIGUOUS | ARRAY_WRITABLE);
+    if (!out) return NULL;
+    size_t itemsize = number_bytes(out->dtype);
+    if (!itemsize) {
+        PyObject *size = PyObject_GetAttrString(object, "itemsize");
+        itemsize = size ? PyLong_AsSize_t(size) : 0;
+        Py_XDECREF(size);
+    }
+    return elements_from(out, 0) * itemsize == bytes ? out->data : NULL;
+}
+
+static int read_columns(PyObject *ref_arrays, PyObject *outs, size_t item_bytes, Batch *batch) {
+    Py_ssize_t columns = PyList_Size(ref_arrays);
+    if (columns < 1 || columns > MAX_COLUMNS || PyList_Size(outs) != columns) return 0;
+    batch->columns = (size_t)columns;
+    for (Py_ssize_t c = 0; c < columns; c++) {
+        const NdArray *refs = txb_int64_array(PyList_GetItem(ref_arrays, c));
+        if (!refs || (c && elements_from(refs, 0) != batch->items)) return 0;
+        batch->items = elements_from(refs, 0);
+        batch->refs[c] = (const int64_t *)refs->data;
+        if (!(batch->outs[c] = output_of(PyList_GetItem(outs, c), batch->items * item_bytes))) return 0;
+    }
+    return 1;
+}
+
+static PyObject *decode(PyObject *module, PyObject *args) {
+    PyObject *description, *refs, *outs;
+    Py_ssize_t threads;
+    Callback callback;
+    Field field;
+    Batch batch = {.expand = txb_expand, .context = &callback};
+    if (!PyArg_ParseTuple(args, "O!O!O!pnO", &PyTuple_Type, &description, &PyList_Type, &refs, &PyList_Type,
+                          &outs, &batch.streaming, &threads, &callback.function) ||
+        !txb_read_field(description, &field))
+        return NULL;
+    if (!read_columns(refs, outs, field.item_bytes, &batch))
+        return PyErr_Format(PyExc_ValueError, "each output needs one item for each of its references");
+    int status = decode_on_threads(&field, &batch, threads < 1 ? 1 : smaller((size_t)threads, MAX_THREADS));
+    return status ? txb_raise(status) : Py_NewRef(Py_None);
+}
+
+static PyObject *check(PyObject *module, PyObject *args) {
+    PyObject *description, *ref_array;
+    unsigned long long span;
+    Field field;
+    const NdArray *refs;
+    Callback callback;
+    if (!PyArg_ParseTuple(args, "O!OKO", &PyTuple_Type, &description, &ref_array, &span, &callback.function) ||
+        !txb_read_field(description, &field) || !(refs = txb_int64_array(ref_array)))
+        return NULL;
+    size_t count = elements_from(refs, 0);
+    callback.thread = PyEval_SaveThread();
+    ptrdiff_t sound = txb_check(&field, (const int64_t *)refs->data, count, span, txb_expand, &callback);
+    PyEval_RestoreThread(callback.thread);
+    if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_ValueError)) return NULL;
+    PyErr_Clear(); /* a damaged record, which the count tells of */
+    return sound < 0 ? txb_raise((int)sound) : PyLong_FromSsize_t(sound);
+}
+
+PyMethodDef txb_decode_methods[] = {
+    {"decode", decode, METH_VARARGS, NULL},
+    {"check", check, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};

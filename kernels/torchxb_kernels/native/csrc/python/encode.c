@@ -1,0 +1,136 @@
+#include "python/encode.h"
+
+static const char CAPSULE[] = "torchxb_kernels.encoder";
+
+typedef struct {
+    Encoder *encoder;
+    Callback compress;
+    size_t streams;
+} Handle;
+
+static void free_handle(Handle *handle) {
+    txb_encoder_free(handle->encoder);
+    Py_DECREF(handle->compress.function);
+    PyMem_Free(handle);
+}
+
+static void free_capsule(PyObject *capsule) { free_handle(PyCapsule_GetPointer(capsule, CAPSULE)); }
+
+static ptrdiff_t compress(void *context, uint8_t *out, size_t limit, const uint8_t *frame, size_t length) {
+    Callback *callback = context;
+    PyEval_RestoreThread(callback->thread);
+    /* A copy, not a view: a traceback may keep the argument for longer than the frame lives. */
+    PyObject *packed = PyObject_CallFunction(callback->function, "y#", frame, (Py_ssize_t)length);
+    char *bytes;
+    Py_ssize_t size;
+    if (!packed || PyBytes_AsStringAndSize(packed, &bytes, &size) < 0) size = TXB_CALLBACK_FAILED;
+    else if ((size_t)size > limit) size = 0;
+    else memcpy(out, bytes, (size_t)size);
+    Py_XDECREF(packed);
+    callback->thread = PyEval_SaveThread();
+    return size;
+}
+
+static PyObject *new_encoder(PyObject *module, PyObject *args) {
+    EncoderConfig config = {.isa = txb_isa, .compress = compress};
+    Split *split = &config.split;
+    PyObject *function, *extents, *strides;
+    if (!PyArg_ParseTuple(args, "nnnKipO(nnnnOO)", &config.streams, &config.item_bytes,
+                          &config.page_bytes, &config.reach, &config.kind, &config.rivals_rle, &function,
+                          &split->frames,
+                          &split->axis, &split->run, &split->chunk, &extents, &strides))
+        return NULL;
+    Py_ssize_t dims = txb_read_sizes(extents, split->extents);
+    if (dims < 0 || txb_read_sizes(strides, split->strides) < 0) return NULL;
+    split->dims = (size_t)dims;
+
+    Handle *handle = PyMem_Calloc(1, sizeof *handle);
+    if (!handle) return PyErr_NoMemory();
+    handle->compress.function = Py_NewRef(function);
+    handle->streams = config.streams;
+    config.context = &handle->compress;
+    handle->encoder = txb_encoder_new(&config);
+    PyObject *capsule = handle->encoder ? PyCapsule_New(handle, CAPSULE, free_capsule) : PyErr_NoMemory();
+    if (!capsule) free_handle(handle);
+    return capsule;
+}
+
+static int read_input(PyObject *arrays, const NdArray *streams, Input *input) {
+    input->arrays = PyList_Size(arrays);
+    input->items = (Py_ssize_t)elements_from(streams, 0);
+    input->streams = (const int64_t *)streams->data;
+    if (input->arrays < 1 || input->arrays > MAX_ARRAYS) return 0;
+    for (Py_ssize_t a = 0; a < input->arrays; a++) {
+        const NdArray *array = as_array(PyList_GetItem(arrays, a), 0);
+        if (!array || array->dims < 1 || array->shape[0] != input->items) return 0;
+        input->data[a] = array->data;
+        input->strides[a] = array->strides[0];
+    }
+    return 1;
+}
+
+/* Item by item, so that each observation is compared with the one before it in its stream. */
+const Block *txb_encode(PyObject *encoder, const Input *input, uint64_t head, int64_t *refs) {
+    Handle *handle = PyCapsule_GetPointer(encoder, CAPSULE);
+    for (Py_ssize_t i = 0; handle && i < input->items; i++) {
+        if ((uint64_t)input->streams[i] < handle->streams) continue;
+        PyErr_SetString(PyExc_ValueError, "an item belongs to a stream that the encoder does not have");
+        return NULL;
+    }
+    if (!handle) return NULL;
+    const Block *block = txb_encoder_begin(handle->encoder, head);
+    int64_t ref = 0;
+    handle->compress.thread = PyEval_SaveThread();
+    for (Py_ssize_t i = 0; i < input->items && ref >= 0; i++) {
+        for (Py_ssize_t a = 0; a < input->arrays && ref >= 0; a++) {
+            const uint8_t *observation = input->data[a] + i * input->strides[a];
+            ref = txb_encoder_add(handle->encoder, (size_t)input->streams[i], observation);
+            refs[a * input->items + i] = ref;
+        }
+    }
+    PyEval_RestoreThread(handle->compress.thread);
+    if (ref < 0) txb_raise((int)ref);
+    return ref < 0 ? NULL : block;
+}
+
+static PyObject *list_refs(const Input *input, const int64_t *refs) {
+    PyObject *lists = PyList_New(input->arrays);
+    for (Py_ssize_t a = 0; lists && a < input->arrays; a++) {
+        PyObject *list = PyList_New(input->items);
+        for (Py_ssize_t i = 0; list && i < input->items; i++) {
+            PyObject *ref = PyLong_FromLongLong(*refs++);
+            if (!ref || PyList_SetItem(list, i, ref) < 0) Py_CLEAR(list);
+        }
+        if (!list || PyList_SetItem(lists, a, list) < 0) Py_CLEAR(lists);
+    }
+    return lists;
+}
+
+PyObject *txb_block_tuple(const Block *block, const Input *input, const int64_t *refs) {
+    const size_t size = refs ? block->size : 0;
+    return Py_BuildValue("y#Nnn", size ? block->bytes : (const uint8_t *)"", (Py_ssize_t)size,
+                         refs ? list_refs(input, refs) : PyList_New(0), block->shifted, block->unrelated);
+}
+
+static PyObject *encode(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    if (count != 4 || !PyList_Check(args[1]))
+        return PyErr_Format(PyExc_TypeError, "expected an encoder, a list of arrays, streams and a head");
+    const NdArray *streams = txb_int64_array(args[2]);
+    unsigned long long head = streams ? PyLong_AsUnsignedLongLong(args[3]) : 0;
+    if (PyErr_Occurred()) return NULL;
+    Input input;
+    if (!read_input(args[1], streams, &input))
+        return PyErr_Format(PyExc_ValueError, "each array needs one item for each of the streams given");
+    int64_t *refs = PyMem_Malloc((size_t)(input.arrays * input.items) * sizeof *refs);
+    if (!refs) return PyErr_NoMemory();
+    const Block *block = txb_encode(args[0], &input, head, refs);
+    PyObject *result = block ? txb_block_tuple(block, &input, refs) : NULL;
+    PyMem_Free(refs);
+    return result;
+}
+
+PyMethodDef txb_encode_methods[] = {
+    {"new_encoder", new_encoder, METH_VARARGS, NULL},
+    {"encode", FAST(encode), NULL},
+    {NULL, NULL, 0, NULL},
+};
