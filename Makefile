@@ -32,7 +32,7 @@ lint: .venv/with-dev
 	$(BIN)/mypy
 
 bench: .venv/with-bench
-	$(BIN)/python examples/benchmark.py
+	$(BIN)/python benchmarks/benchmark.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -10,17 +10,19 @@ from copy import deepcopy
 from itertools import islice
 from typing import Any
 
+import ale_py
+import gymnasium
 import numpy as np
 import torch
 from gymnasium import spaces
+from stable_baselines3.common.env_util import make_atari_env
 from stable_baselines3.common.torch_layers import NatureCNN
+from stable_baselines3.common.vec_env import VecFrameStack, VecTransposeImage
 from torch import nn
 
 import torchxb
-from items import joined
 from local_ray import local_ray
 from prioritized_dqn import td_errors
-from workload import atari_env, stacked
 
 GAME, ACTIONS, ENVS_AN_ACTOR, STEPS_A_WRITE, WRITES_A_TURN = "MsPacman", 9, 2, 25, 4
 
@@ -40,13 +42,17 @@ class Player:
 
     def __init__(self, buffer: Any, seed: int, epsilon: float) -> None:
         self.buffer, self.epsilon, self.rng = buffer, epsilon, np.random.default_rng(seed)
-        self.env = stacked(atari_env(GAME, ENVS_AN_ACTOR, seed * ENVS_AN_ACTOR))
+        ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+        gymnasium.register_envs(ale_py)
+        env = make_atari_env(f"{GAME}NoFrameskip-v4", ENVS_AN_ACTOR, seed * ENVS_AN_ACTOR)
+        self.env = VecTransposeImage(VecFrameStack(env, 4))
         self.obs, self.q = self.env.reset(), QNetwork().requires_grad_(False)
 
     def play(self, weights: dict[str, torch.Tensor]) -> None:
         self.q.load_state_dict(weights)
         for _ in range(WRITES_A_TURN):
-            self.buffer.extend(joined([self.step() for _ in range(STEPS_A_WRITE)]))
+            steps = [self.step() for _ in range(STEPS_A_WRITE)]
+            self.buffer.extend({key: np.concatenate([s[key] for s in steps]) for key in steps[0]})
 
     def step(self) -> dict[str, np.ndarray]:
         obs, explores = self.obs, self.rng.random(ENVS_AN_ACTOR) < self.epsilon

@@ -9,8 +9,8 @@ import benchmark_codecs
 import benchmark_growth
 import benchmark_peers
 import report
-import tables
-import workload
+from figures import tables
+from harness import workload
 
 STEPS = 200
 
@@ -26,7 +26,7 @@ def short_recordings(tmp_path_factory):
 @pytest.mark.parametrize("page", report.PAGES, ids=lambda page: page.name)
 def test_the_page_has_the_committed_results(page):
     text = page.read_text(encoding="utf-8")
-    assert report.filled(page, report.load()) == text, "run python examples/report.py"
+    assert report.filled(page, report.load()) == text, "run python benchmarks/report.py"
     assert "<!-- end -->" in text
 
 

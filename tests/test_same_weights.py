@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 from stable_baselines3 import A2C, DQN, PPO, SAC
 
-import workload
+from harness import workload
 from torchxb.sb3 import DictReplayBuffer, DictRolloutBuffer, ReplayBuffer, RolloutBuffer
 from toys import TOYS, toy_env
 from training import assert_trains_identically

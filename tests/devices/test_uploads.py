@@ -9,14 +9,14 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 import torchxb
 from benchmark_devices import SMALL_RECORDING
+from harness.workload import Playback, stacked
+from harness.workload import transitions as played
 from oracle import assert_same_bits
 from torchxb._core import lock as _lock
 from torchxb._delivery.device import link
 from torchxb.sb3 import ReplayBuffer, RolloutBuffer
 from toys import noise, sprite_stacks, toy_env, transitions
 from twins import add_each, filled, rollout_step
-from workload import Playback, stacked
-from workload import transitions as played
 
 CUDA = torch.device("cuda", 0)
 

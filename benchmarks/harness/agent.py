@@ -16,7 +16,7 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.atari_wrappers import ClipRewardEnv, EpisodicLifeEnv, NoopResetEnv
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
-from workload import GAME_STEPS, N_ENVS, RECORDINGS, atari_env, random_actions, record
+from harness.workload import GAME_STEPS, N_ENVS, RECORDINGS, atari_env, random_actions, record
 
 GAME = "MsPacman"
 TRAINING_STEPS = 250_000

@@ -1,7 +1,7 @@
 """Memory and speed beside SB3, sb3-extra-buffers, cpprb and TorchRL.
 
-    python examples/benchmark_peers.py
-    python examples/benchmark_peers.py --workloads MsPacman Crafter --peers cpprb
+    python benchmarks/benchmark_peers.py
+    python benchmarks/benchmark_peers.py --workloads MsPacman Crafter --peers cpprb
 
 docs/benchmarks.md explains the method.
 """
@@ -18,8 +18,8 @@ import torch
 from stable_baselines3.common.vec_env import VecEnv
 
 import torchxb
-from agent import GAME, trained_recording
-from measure import (
+from harness.agent import GAME, trained_recording
+from harness.measure import (
     argument_parser,
     in_forked_process,
     in_fresh_process,
@@ -29,10 +29,18 @@ from measure import (
     take_turns,
     write_json,
 )
-from peers import CONTESTANTS, PACKAGES
-from scenes import SCENES, VECTORS
+from harness.peers import CONTESTANTS, PACKAGES
+from harness.scenes import SCENES, VECTORS
+from harness.workload import (
+    GAME_STEPS,
+    GAMES,
+    SCENE_STEPS,
+    Playback,
+    stacked,
+    transitions,
+    workload,
+)
 from torchxb_kernels import native
-from workload import GAME_STEPS, GAMES, SCENE_STEPS, Playback, stacked, transitions, workload
 
 TRAINED = f"{GAME}-trained"
 WORKLOADS = [*GAMES, TRAINED, *SCENES, *VECTORS]

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from statistics import geometric_mean
 
-from charts import CALLS, MEAN, Results, contestants, number
+from figures.charts import CALLS, MEAN, Results, contestants, number
 from torchxb._core.stats import format_bytes
 
 

@@ -1,6 +1,6 @@
 """sb3-extra-buffers' table of codecs, with torchxb's beside them: 40,000 steps of MsPacman.
 
-    python examples/benchmark_codecs.py
+    python benchmarks/benchmark_codecs.py
 
 Memory and adding are a replay buffer's. Reading is one pass over a rollout, in batches of 64.
 """
@@ -16,9 +16,15 @@ from stable_baselines3.common import buffers as stock
 from stable_baselines3.common.vec_env import VecEnv
 
 import torchxb.sb3
-from measure import argument_parser, in_forked_process, microseconds, resident_bytes, write_json
-from peers import extra_buffers_options, sb3_style
-from workload import GAME_STEPS, N_ENVS, transitions, workload
+from harness.measure import (
+    argument_parser,
+    in_forked_process,
+    microseconds,
+    resident_bytes,
+    write_json,
+)
+from harness.peers import extra_buffers_options, sb3_style
+from harness.workload import GAME_STEPS, N_ENVS, transitions, workload
 
 # sb3-extra-buffers compresses each observation alone, so its slower codecs are given only every
 # tenth step, or fewer, and their figures are scaled up.

@@ -1,6 +1,6 @@
 """What a sample costs on its way to a device, beside SB3's.
 
-    python examples/benchmark_devices.py [--device cuda] [--json results.json]
+    python benchmarks/benchmark_devices.py [--device cuda] [--json results.json]
 
 It needs no emulator: 500 recorded steps of MsPacman are played again and again, and stored anew
 each time. With no GPU it measures only the host's part and the bytes that would be uploaded.
@@ -17,10 +17,10 @@ import torch
 from stable_baselines3.common import buffers as stock
 
 import torchxb.sb3
-from measure import argument_parser, in_fresh_process, steady_timing, take_turns, write_json
+from harness.measure import argument_parser, in_fresh_process, steady_timing, take_turns, write_json
+from harness.workload import GAME_STEPS, N_ENVS, Playback, recording, stacked, transitions
 from torchxb._delivery.device.choice import survey
 from torchxb._delivery.device.route import Staged
-from workload import GAME_STEPS, N_ENVS, Playback, recording, stacked, transitions
 
 SMALL_RECORDING = Path(__file__).resolve().parent / "data" / "MsPacman-4x500.npz"
 BATCH, TIMED_CAPACITY, COUNTED_CAPACITY = 256, 20_000, 40_000

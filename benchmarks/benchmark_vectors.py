@@ -1,6 +1,6 @@
 """Small observations beside SB3 and rlox, then n-step and HER on images.
 
-python examples/benchmark_vectors.py [--vectors-only] [--json results.json]
+python benchmarks/benchmark_vectors.py [--vectors-only] [--json results.json]
 """
 
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from gymnasium import spaces
 from stable_baselines3.common import buffers as stock
 
 import torchxb.sb3
-from measure import (
+from harness.measure import (
     argument_parser,
     in_fresh_process,
     in_long_turns,
@@ -26,7 +26,7 @@ from measure import (
     take_turns,
     write_json,
 )
-from workload import transitions, workload
+from harness.workload import transitions, workload
 
 CONTESTANTS = {"sb3": stock, "torchxb": torchxb.sb3}
 OBSERVATION, ACTION = spaces.Box(-np.inf, np.inf, (17,)), spaces.Box(-1, 1, (6,))

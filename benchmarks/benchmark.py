@@ -1,7 +1,7 @@
 """Runs the benchmarks of docs/benchmarks.md at full size, then redraws its tables and charts.
 
-    python examples/benchmark.py                  # all of them; leave the machine otherwise idle
-    python examples/benchmark.py peers growth
+    python benchmarks/benchmark.py                  # all of them; leave the machine otherwise idle
+    python benchmarks/benchmark.py peers growth
 
 Each is also a script of its own, such as benchmark_peers.py, with options for a quicker look.
 """
@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 from time import perf_counter
 
-from measure import BENCHMARKS, RESULTS
+from harness.measure import BENCHMARKS, RESULTS
 
 HERE = Path(__file__).resolve().parent
 OPTIONS = {"devices": ["--emulator"]}

@@ -1,6 +1,6 @@
 """Memory and call times as a buffer of MsPacman grows, with the recording played over and over.
 
-python examples/benchmark_growth.py
+python benchmarks/benchmark_growth.py
 """
 
 from collections import deque
@@ -11,7 +11,7 @@ from itertools import islice
 from statistics import mean
 from typing import Any
 
-from measure import (
+from harness.measure import (
     argument_parser,
     in_fresh_process,
     microseconds,
@@ -20,8 +20,8 @@ from measure import (
     take_turns,
     write_json,
 )
-from peers import CONTESTANTS
-from workload import N_ENVS, transitions, workload
+from harness.peers import CONTESTANTS
+from harness.workload import N_ENVS, transitions, workload
 
 SB3_UP_TO = 100_000  # which takes 5.6 GB
 TIMED_STEPS = 2_500

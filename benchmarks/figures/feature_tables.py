@@ -1,7 +1,7 @@
 """The tables of the README, and of each feature's own benchmark. See tables.py."""
 
-from charts import MEAN, Results, number
-from tables import markdown, times
+from figures.charts import MEAN, Results, number
+from figures.tables import markdown, times
 from torchxb._core.stats import format_bytes
 
 ACTORS, TRANSITIONS_A_SECOND, CAPACITY, BATCHES_A_SECOND = 100, 1_000, 100_000_000, 100

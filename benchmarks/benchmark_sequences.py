@@ -1,6 +1,6 @@
 """16 sequences of 64 on MsPacman, beside sample(1024) and TorchRL's SliceSampler.
 
-python examples/benchmark_sequences.py [--json results.json]
+python benchmarks/benchmark_sequences.py [--json results.json]
 """
 
 import numpy as np
@@ -8,9 +8,9 @@ from tensordict import TensorDict
 from torchrl.data import LazyTensorStorage, ReplayBuffer, SliceSampler
 
 import torchxb
-from items import Items, batches_of, joined
-from measure import argument_parser, steady_timing, take_turns, write_json
-from workload import N_ENVS
+from harness.items import Items, batches_of, joined
+from harness.measure import argument_parser, steady_timing, take_turns, write_json
+from harness.workload import N_ENVS
 
 COUNT, LENGTH, STEPS = 16, 64, 5_000
 

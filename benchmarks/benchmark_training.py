@@ -1,6 +1,6 @@
 """The buffer's seconds in training, apart from the wall clock, on the real emulator.
 
-    python examples/benchmark_training.py
+    python benchmarks/benchmark_training.py
 
 The two runs are sb3-extra-buffers' examples, shortened, on one thread of the CPU.
 """
@@ -23,9 +23,15 @@ from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage
 
 import torchxb.sb3
-from measure import argument_parser, in_fresh_process, microseconds, steady_timing, write_json
-from peers import extra_buffers_options, sb3_style
-from workload import Playback, atari_env, recording, stacked, transitions
+from harness.measure import (
+    argument_parser,
+    in_fresh_process,
+    microseconds,
+    steady_timing,
+    write_json,
+)
+from harness.peers import extra_buffers_options, sb3_style
+from harness.workload import Playback, atari_env, recording, stacked, transitions
 
 CLASSES = {
     "SB3": (stock.RolloutBuffer, stock.ReplayBuffer),

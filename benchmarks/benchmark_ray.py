@@ -1,11 +1,13 @@
 """ShardedBuffer's bytes on the wire, memory and speed on MsPacman.
 
-python examples/benchmark_ray.py [--json results.json]
+python benchmarks/benchmark_ray.py [--json results.json]
 """
 
 import pickle
+import sys
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from statistics import mean
 from typing import Any
 
@@ -13,10 +15,9 @@ import numpy as np
 import torch
 
 import torchxb
-from items import Items, batches_of, joined
-from local_ray import local_ray
-from measure import argument_parser, in_long_turns, microseconds, steady_timing, write_json
-from workload import N_ENVS
+from harness.items import Items, batches_of, joined
+from harness.measure import argument_parser, in_long_turns, microseconds, steady_timing, write_json
+from harness.workload import N_ENVS
 
 SHARDS, STEPS = 2, 5_000
 CAPACITY = STEPS * N_ENVS
@@ -119,6 +120,9 @@ def measure() -> dict[str, Any]:
 def main() -> None:
     args = argument_parser(__doc__).parse_args()
     steady_timing()
+    sys.path.append(str(Path(__file__).resolve().parents[1] / "examples"))
+    from local_ray import local_ray
+
     with local_ray():
         results = measure()
     print(

@@ -1,6 +1,6 @@
 """TensorBuffer's speed beside the SB3 front's, and saving and loading beside a copy of the file.
 
-python examples/benchmark_tensor.py [--json PATH]
+python benchmarks/benchmark_tensor.py [--json PATH]
 """
 
 import os
@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from measure import (
+from harness.measure import (
     argument_parser,
     in_fresh_process,
     microseconds,
@@ -21,9 +21,9 @@ from measure import (
     take_turns,
     write_json,
 )
+from harness.workload import N_ENVS, transitions, workload
 from torchxb import TensorBuffer
 from torchxb.sb3 import ReplayBuffer
-from workload import N_ENVS, transitions, workload
 
 TIMED_CAPACITY = 20_000
 # Each source's passes through its recording: enough for a file of 100 MB or more.

@@ -18,7 +18,7 @@ import torch
 from torchxb._cli.machine import describe
 from torchxb._cli.timing import keep_freed_memory
 
-RESULTS = Path(__file__).resolve().parent / "results"
+RESULTS = Path(__file__).resolve().parents[1] / "results"
 BENCHMARKS = (
     *("peers", "codecs", "training", "growth", "vectors"),
     *("tensor", "sequences", "priorities", "devices", "ray"),

@@ -18,9 +18,9 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecTransposeImage
 
-from scenes import SCENES, VECTORS, scene_env
+from harness.scenes import SCENES, VECTORS, scene_env
 
-RECORDINGS = Path(__file__).resolve().parents[1] / "build" / "recordings"
+RECORDINGS = Path(__file__).resolve().parents[2] / "build" / "recordings"
 GAMES = [
     *("MsPacman", "Pong", "BeamRider", "Breakout", "Qbert", "Seaquest", "SpaceInvaders"),
     *("Enduro", "Riverraid", "RoadRunner"),  # these scroll

@@ -1,17 +1,15 @@
-"""Rewrites the manual's tables of figures, and redraws its charts, from examples/results.
+"""Rewrites the manual's tables of figures, and redraws its charts, from benchmarks/results.
 
-python examples/report.py
+python benchmarks/report.py
 """
 
 import json
 import re
 from pathlib import Path
 
-import charts
-import feature_tables
-import tables
-from charts import CALLS, MEAN, Results
-from measure import BENCHMARKS, RESULTS
+from figures import charts, feature_tables, tables
+from figures.charts import CALLS, MEAN, Results
+from harness.measure import BENCHMARKS, RESULTS
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", ROOT / "docs" / "benchmarks.md", ROOT / "docs" / "ray.md"]

@@ -1,6 +1,6 @@
 """A prioritised sample(256) and its update, beside cpprb's.
 
-python examples/benchmark_priorities.py [--json results.json]
+python benchmarks/benchmark_priorities.py [--json results.json]
 """
 
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import cpprb
 import numpy as np
 
 import torchxb
-from measure import argument_parser, steady_timing, take_turns, write_json
+from harness.measure import argument_parser, steady_timing, take_turns, write_json
 
 BATCH, ALPHA, BETA = 256, 0.6, 0.4
 SHAPES = {"obs": (17,), "action": (6,), "reward": (1,), "next_obs": (17,), "done": (1,)}

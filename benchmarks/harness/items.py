@@ -5,7 +5,7 @@ from itertools import islice
 
 import numpy as np
 
-from workload import transitions, workload
+from harness.workload import transitions, workload
 
 Items = dict[str, np.ndarray]
 

@@ -1,0 +1,1 @@
+"""The manual's tables and charts, made from the benchmarks' results."""
