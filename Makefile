@@ -17,14 +17,12 @@ test-slow: .venv/with-dev
 
 # 2.7.1 imports pandas.
 OLDEST := stable-baselines3==2.7.1 sb3-contrib==2.7.1 pandas
-SB3_TESTS := same_weights against_sb3 sb3_contract bad_input reported_faults draws_and_gae \
-	n_step her contrib compat family
 
 test-oldest-sb3: export PYTHONPATH := build/oldest-sb3
 test-oldest-sb3: .venv/with-dev
 	$(BIN)/pip install --quiet --no-deps --upgrade --target build/oldest-sb3 $(OLDEST)
 	$(BIN)/python -c "import stable_baselines3 as sb3; assert sb3.__version__ == '2.7.1'"
-	$(BIN)/pytest -q -n 2 $(SB3_TESTS:%=tests/test_%.py)
+	$(BIN)/pytest -q -n 2 -m "not slow" tests/sb3 tests/kernels/test_draws_and_gae.py
 
 lint: .venv/with-dev
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""Settings and fixtures for every test. The helpers are in toys.py, oracle.py and training.py."""
+"""Settings and fixtures for every test. Their helpers are in support/."""
 
 import numpy as np
 import pytest

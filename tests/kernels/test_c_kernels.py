@@ -19,7 +19,7 @@ from torchxb_kernels.reference import rle
 pytestmark = pytest.mark.slow
 
 PROGRAMS = Path(__file__).parent / "c"
-SOURCES = Path(__file__).parents[1] / "kernels/torchxb_kernels/native/csrc"
+SOURCES = Path(__file__).parents[2] / "kernels/torchxb_kernels/native/csrc"
 KERNELS = [
     *SOURCES.glob("simd/*.c"),
     *(SOURCES / f"codec/{n}.c" for n in ("rle", "encoder", "decoder", "check")),

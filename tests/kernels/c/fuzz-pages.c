@@ -1,5 +1,5 @@
 /* Damages pages at random. Whatever txb_check then passes must decode within its bounds, and to the
- * same bytes on every instruction set. tests/test_fuzzed_files.py builds it with sanitizers.
+ * same bytes on every instruction set. tests/io/test_fuzzed_files.py builds it with sanitizers.
  *
  * Arguments: a seed and a number of rounds. Input, in 64-bit words: the page shift, the item's bytes,
  * the number of axes, the extents, the number of references, the references, the bytes in page 1;

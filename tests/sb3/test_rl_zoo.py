@@ -11,7 +11,7 @@ from stable_baselines3.common.save_util import load_from_zip_file
 from oracle import assert_same_bits
 from torchxb.sb3 import ReplayBuffer, RolloutBuffer
 
-CONFIGS = Path(__file__).resolve().parents[1] / "examples" / "rl_zoo"
+CONFIGS = Path(__file__).resolve().parents[2] / "examples" / "rl_zoo"
 GAME = "PongNoFrameskip-v4"
 SMALL_NETWORK = "policy_kwargs:dict(features_extractor_kwargs=dict(features_dim=16))"
 

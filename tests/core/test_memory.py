@@ -198,8 +198,8 @@ def fill_with_sprites(codec):
 
 
 def in_a_fresh_process(call):
-    script = f"import test_memory; test_memory.{call}"
-    output = subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parent)
+    script = f"import sys; sys.path += {sys.path!r}; import test_memory; test_memory.{call}"
+    output = subprocess.check_output([sys.executable, "-c", script])
     return list(map(int, output.split()))
 
 

@@ -22,7 +22,7 @@ from torchxb_kernels import native, reference
 from toys import image_space, noise, sprite_env, sprite_stacks, transitions
 
 EFFORT = int(os.environ.get("TORCHXB_FUZZ", "1"))
-SOURCES = Path(__file__).parents[1] / "kernels/torchxb_kernels/native/csrc"
+SOURCES = Path(__file__).parents[2] / "kernels/torchxb_kernels/native/csrc"
 
 
 def tensor_buffer():
@@ -163,7 +163,7 @@ def fuzzer(tmp_path_factory):
         *SOURCES.glob("simd/*.c"),
         *(SOURCES / f"codec/{n}.c" for n in ("rle", "decoder", "check")),
     ]
-    source = Path(__file__).parent / "c/fuzz-pages.c"
+    source = Path(__file__).parents[1] / "kernels/c/fuzz-pages.c"
     subprocess.run(["gcc", *flags, f"-I{SOURCES}", source, *kernels, "-o", program], check=True)
     return program
 

@@ -1,4 +1,4 @@
-/* What the C tests share. tests/test_c_kernels.py builds and runs them. */
+/* What the C tests share. tests/kernels/test_c_kernels.py builds and runs them. */
 #ifndef TXB_HARNESS_H
 #define TXB_HARNESS_H
 
