@@ -14,6 +14,7 @@ from tqdm import tqdm
 from torchxb._cli.recording import Recording
 from torchxb._cli.terminal import CommandError
 from torchxb._cli.timing import Stopwatch, keep_freed_memory, seeded_sample
+from torchxb._core.backends import Backend
 from torchxb._store.memory import free_bytes
 from torchxb.sb3 import ReplayBuffer
 
@@ -24,7 +25,7 @@ _Label = tuple[str, str, str]
 class Result:
     buffer: str
     codec: str
-    backend: str
+    backend: Backend
     bytes_per_transition: float
     add_seconds: float
     sample_seconds: dict[int, float]  # by batch size

@@ -1,28 +1,40 @@
-"""Names the back ends, and chooses the host's. `_device.choice` chooses a device's."""
+"""Names the back ends and chooses the host's. `_delivery.device.choice` does so for devices."""
 
 import importlib
 from functools import cache
-from typing import cast
+from typing import Literal, TypeAlias, cast, get_args
 
 from torchxb._core.errors import warn_once
 from torchxb_kernels import reference
 from torchxb_kernels.interface import HostKernels
 from torchxb_kernels.plan import Packer
 
-# Each one's module in torchxb_kernels.device, and how to get its library.
+Backend: TypeAlias = Literal["auto", "native", "numpy", "torch", "triton", "nvcomp", "metal"]
+BACKENDS: tuple[Backend, ...] = get_args(Backend)
+
+# Each device back end's module in torchxb_kernels.device, and how to install its library.
 DEVICE_BACKENDS = {
     "torch": ("torch_rle", ""),
     "triton": ("triton_rle", "pip install 'torchxb[triton]'"),
     "nvcomp": ("nvcomp", "pip install 'torchxb[nvcomp-cu12]', or -cu13 for CUDA 13"),
     "metal": ("metal_rle", ""),
 }
-BACKENDS = ("auto", "native", "numpy", *DEVICE_BACKENDS)
 
 _HOW_TO_BUILD = "install a C compiler and Python's headers, then reinstall torchxb"
 
 
 class BackendUnavailableError(RuntimeError):
-    """A back end that was asked for by name cannot run here."""
+    """A back end that was asked for by name cannot run here. The message says what it needs.
+
+    >>> import torchxb
+    >>> try:
+    ...     torchxb.TensorBuffer(100, device="cpu", backend="metal")
+    ... except torchxb.BackendUnavailableError:
+    ...     print("Metal cannot decode for the CPU")
+    Metal cannot decode for the CPU
+    """
+
+    __module__ = "torchxb"
 
 
 def host_kernels(backend: str) -> HostKernels:

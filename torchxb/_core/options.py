@@ -3,29 +3,34 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from numbers import Real
-from typing import TypedDict
+from typing import Literal, TypeAlias, TypedDict
 
 from torchxb._core.backends import BACKENDS
+from torchxb._core.backends import Backend as Backend
 from torchxb._core.codecs import Codec
+
+Storage: TypeAlias = Literal["host", "device"]
 
 
 class OptionValues(TypedDict, total=False):
-    """For the `**options` of a signature."""
+    """The types of the options, for signatures that take them as `**options`."""
 
     codec: str | Mapping[str, str]
-    backend: str
-    storage: str
+    backend: Backend
+    storage: Storage
     pin_memory: bool | None
-    max_bytes: int | None
+    max_bytes: float | None
 
 
 @dataclass(frozen=True)
 class Options:
+    """The options, checked. docs/options.md says what each one does."""
+
     codec: str | Mapping[str, str] = "auto"
-    backend: str = "auto"
-    storage: str = "host"
+    backend: Backend = "auto"
+    storage: Storage = "host"
     pin_memory: bool | None = None
-    max_bytes: int | None = None
+    max_bytes: float | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.codec, Mapping):
@@ -40,6 +45,11 @@ class Options:
             raise ValueError(f"pin_memory is True, False or None, not {self.pin_memory!r}")
         if self.max_bytes is not None:
             object.__setattr__(self, "max_bytes", _byte_count(self.max_bytes))
+
+    @property
+    def byte_limit(self) -> int | None:
+        """`max_bytes`, typed as the whole number that it is once checked."""
+        return None if self.max_bytes is None else int(self.max_bytes)
 
     def codec_for(self, field: str) -> Codec:
         if isinstance(self.codec, Mapping):
@@ -57,7 +67,7 @@ class Options:
 
 
 def _byte_count(value: object) -> int:
-    """Floats pass, since people write 2e9."""
+    """Accepts floats, since people write a budget as 2e9."""
     if isinstance(value, bool) or not isinstance(value, Real) or not 1 <= float(value) < 2**63:
         raise ValueError(f"max_bytes is a positive number of bytes or None, not {value!r}")
     return int(float(value))

@@ -77,15 +77,15 @@ class Store:
         self.guard = Guard()
         self.outputs = Outputs(self.kernels)
         self.delivery = Delivery(options, device, self.outputs, self.guard, in_epochs)
-        self._budget = Budget(options.max_bytes)
+        self._budget = Budget(options.byte_limit)
         self._fields: dict[str, Field] = {}
         self._row = _Row.of([])
         self._is_plain = False  # once it is, a write is no more than an assignment
 
-    def set_budget(self, max_bytes: int | None) -> None:
+    def set_budget(self, max_bytes: float | None) -> None:
         with self.guard.lock:
             self.options = replace(self.options, max_bytes=max_bytes)
-            self._budget, self._is_plain = Budget(self.options.max_bytes), False
+            self._budget, self._is_plain = Budget(self.options.byte_limit), False
 
     def new_columns(self, spec: FieldSpec, rows: tuple[int, ...], count: int) -> list[Column]:
         """`count` columns of zeros that share their frames. Earlier ones stay readable."""
@@ -258,10 +258,10 @@ class Front:
 
     @property
     def max_bytes(self) -> int | None:
-        return self._store.options.max_bytes
+        return self._store.options.byte_limit
 
     @max_bytes.setter
-    def max_bytes(self, max_bytes: int | None) -> None:
+    def max_bytes(self, max_bytes: float | None) -> None:
         self._store.set_budget(max_bytes)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import Dataset
 
 from torchxb._core.chunks import in_chunks, regroup
-from torchxb._core.options import Options, OptionValues
+from torchxb._core.options import Backend, Options, OptionValues, Storage
 from torchxb._core.stats import Stats
 from torchxb._core.values import as_array, whole_number
 from torchxb._io.archive import FilePath
@@ -48,10 +48,10 @@ class TensorBuffer(Ring, Dataset[Any]):
         streams: int = 1,
         seed: int | None = None,
         codec: str | Mapping[str, str] = "auto",
-        backend: str = "auto",
-        storage: str = "host",
+        backend: Backend = "auto",
+        storage: Storage = "host",
         pin_memory: bool | None = None,
-        max_bytes: int | None = None,
+        max_bytes: float | None = None,
     ) -> None:
         self.device = device
         store = Store(Options(codec, backend, storage, pin_memory, max_bytes), self.device)

@@ -14,7 +14,7 @@ import torch
 
 from torchxb._core.backends import BackendUnavailableError
 from torchxb._core.errors import warn_once
-from torchxb._core.options import Options, OptionValues
+from torchxb._core.options import Backend, Options, OptionValues, Storage
 from torchxb._core.stats import Stats
 from torchxb._core.values import whole_number
 from torchxb._io import snapshot
@@ -61,10 +61,10 @@ class ShardedBuffer:
         streams: int = 1,
         seed: int | None = None,
         codec: str | Mapping[str, str] = "auto",
-        backend: str = "auto",
-        storage: str = "host",
+        backend: Backend = "auto",
+        storage: Storage = "host",
         pin_memory: bool | None = None,
-        max_bytes: int | None = None,
+        max_bytes: float | None = None,
         actor_options: Mapping[str, Any] | None = None,
     ) -> None:
         shards = whole_number("shards", shards, 1)

@@ -11,7 +11,7 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 from stable_baselines3.common.vec_env import VecNormalize
 
 from torchxb._core.array import Column
-from torchxb._core.options import Options
+from torchxb._core.options import Backend, Options, Storage
 from torchxb.sb3._files import SavedBuffer
 from torchxb.sb3._n_step import check_gamma, check_n_step, n_step_returns
 from torchxb_kernels.interface import Array
@@ -53,10 +53,10 @@ class ReplayBuffer(SavedBuffer, buffers.ReplayBuffer):
         n_steps: int = 1,
         gamma: float | None = None,
         codec: str | Mapping[str, str] = "auto",
-        backend: str = "auto",
-        storage: str = "host",
+        backend: Backend = "auto",
+        storage: Storage = "host",
         pin_memory: bool | None = None,
-        max_bytes: int | None = None,
+        max_bytes: float | None = None,
     ) -> None:
         check_n_step(n_steps, gamma)
         self.n_steps, self.gamma = int(n_steps), gamma

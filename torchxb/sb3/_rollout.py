@@ -11,7 +11,7 @@ from stable_baselines3.common.type_aliases import DictRolloutBufferSamples, Roll
 from stable_baselines3.common.vec_env import VecNormalize
 
 from torchxb._core.array import Column, CompressedArray
-from torchxb._core.options import Options
+from torchxb._core.options import Backend, Options, Storage
 from torchxb._core.values import as_array
 from torchxb.sb3._base import CompressedBuffer
 from torchxb_kernels.interface import Array
@@ -48,10 +48,10 @@ class RolloutBuffer(CompressedBuffer, buffers.RolloutBuffer):
         n_envs: int = 1,
         *,
         codec: str | Mapping[str, str] = "auto",
-        backend: str = "auto",
-        storage: str = "host",
+        backend: Backend = "auto",
+        storage: Storage = "host",
         pin_memory: bool | None = None,
-        max_bytes: int | None = None,
+        max_bytes: float | None = None,
     ) -> None:
         options = Options(codec, backend, storage, pin_memory, max_bytes)
         self._set_up(buffer_size, observation_space, action_space, device, n_envs, options)
