@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -25,7 +25,7 @@ _Label = tuple[str, str, str]
 class Result:
     buffer: str
     codec: str
-    backend: Backend
+    backend: str
     bytes_per_transition: float
     add_seconds: float
     sample_seconds: dict[int, float]  # by batch size
@@ -83,7 +83,7 @@ def _filled(recording: Recording, device: torch.device, choice: tuple[str, str] 
     space = recording.observation_space
     make: Any = buffers.DictReplayBuffer if isinstance(space, spaces.Dict) else buffers.ReplayBuffer
     if choice is not None:
-        make = partial(ReplayBuffer, codec=choice[0], backend=choice[1])
+        make = partial(ReplayBuffer, codec=choice[0], backend=cast(Backend, choice[1]))
     buffer = make(recording.transitions, space, recording.action_space, device, recording.n_envs)
     for step in recording.steps:
         buffer.add(*step)

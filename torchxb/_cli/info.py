@@ -8,6 +8,7 @@ import torch
 
 from torchxb._cli import machine
 from torchxb._cli.terminal import table
+from torchxb._core.backends import Backend
 from torchxb._delivery.device import choice
 from torchxb._tensor.buffer import TensorBuffer
 
@@ -36,11 +37,12 @@ def run(args: argparse.Namespace) -> None:
 
 def survey(device: torch.device) -> dict[str, str | None]:
     """For each back end, why it cannot serve `device`, or None if it passed its self-check."""
-    host = {name: _host_problem(name, device) for name in ("native", "numpy")}
+    names: tuple[Backend, ...] = ("native", "numpy")
+    host: dict[str, str | None] = {name: _host_problem(name, device) for name in names}
     return host | choice.survey(device)
 
 
-def _host_problem(backend: str, device: torch.device) -> str | None:
+def _host_problem(backend: Backend, device: torch.device) -> str | None:
     """Stores a dot that moves over stripes, in each codec, and reads it back."""
     frames = np.tile(np.arange(40, dtype=np.uint8) // 8, (12, 40, 1))
     frames[np.arange(12), 3, np.arange(12)] = 255
