@@ -21,8 +21,8 @@ PIPELINES = {
 
 def books(columns):
     """A field's pages, once its counts are found to be those of its rows."""
-    field = columns[0].field
-    refs = np.concatenate([column.refs.ravel() for column in columns])
+    field = columns[0]._field
+    refs = np.concatenate([column._refs.ravel() for column in columns])
     assert +Counter(field.pages.table.uses) == Counter(refs[refs != 0] >> field.pages.table.shift)
     return field.pages.state(), field.items_written, refs
 

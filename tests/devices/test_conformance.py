@@ -75,9 +75,9 @@ def test_every_byte_is_the_one_stored(target, case):
     column, items = stored(case, store), items_of(case)
     order = np.random.permutation(len(items))
     # The second column has other axes, repeats an item, and has one that was never written.
-    again = np.array([[column.refs[-1]], [0]])[: len(items)]
-    batch = [CompressedArray(column.field, column.refs[order]), order]
-    batch += [CompressedArray(column.field, again)] if len(items) > 1 else []
+    again = np.array([[column._refs[-1]], [0]])[: len(items)]
+    batch = [CompressedArray(column._field, column._refs[order]), order]
+    batch += [CompressedArray(column._field, again)] if len(items) > 1 else []
     expected = [items[order], order, np.stack([items[-1:], np.zeros_like(items[-1:])])]
 
     with np.errstate(all="ignore"):  # random bits make NaNs and numbers too large for float32
@@ -91,6 +91,6 @@ def test_every_byte_is_the_one_stored(target, case):
 def test_an_empty_batch_has_its_shape_and_dtype(target):
     store, device = target
     column = stored("side by side", store)
-    batch = [CompressedArray(column.field, column.refs[:0]), np.zeros((0, 3), np.float32)]
+    batch = [CompressedArray(column._field, column._refs[:0]), np.zeros((0, 3), np.float32)]
     tensors = [tensor.cpu().numpy() for tensor in store.tensors(batch, device)]
     assert_same_bits(tensors, [items_of("side by side")[:0], batch[1]])

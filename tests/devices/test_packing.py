@@ -29,13 +29,13 @@ def new_store(backend="native"):
 
 
 def picked(column, rows):
-    return CompressedArray(column.field, column.refs[rows])
+    return CompressedArray(column._field, column._refs[rows])
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_c_and_numpy_gather_and_plan_alike(case):
     column = stored(case, new_store())
-    table, refs = column.field.pages.table, np.append(np.tile(column.refs[::-1], 2), 0)
+    table, refs = column._field.pages.table, np.append(np.tile(column._refs[::-1], 2), 0)
     places = np.arange(len(table.entries)) << 33
     outs = np.arange(len(refs)) * table.item_bytes + (1 << 32)
     for kinds in KINDS:
@@ -53,7 +53,7 @@ def test_c_and_numpy_gather_and_plan_alike(case):
 @pytest.mark.parametrize("kinds", KINDS)
 def test_a_page_that_is_too_small_is_not_overrun_and_the_right_size_is_named(packer, kinds):
     column = stored("mixed codecs", new_store())
-    arguments = column.field.pages.table, column.refs, kinds, expand
+    arguments = column._field.pages.table, column._refs, kinds, expand
     whole = np.zeros(1 << 16, np.uint8)
     _, needed = packer.gather(*arguments, whole, FIRST_OFFSET)
     for size in [*range(0, needed, 97), needed - 1, needed]:
@@ -65,7 +65,7 @@ def test_a_page_that_is_too_small_is_not_overrun_and_the_right_size_is_named(pac
 
 @pytest.mark.parametrize("packer", [native, reference])
 def test_a_reference_that_leads_nowhere_is_refused(packer):
-    table = stored("atari", new_store()).field.pages.table
+    table = stored("atari", new_store())._field.pages.table
     refs, places = np.array([1 << 40]), np.zeros(len(table.entries), np.int64)
     with pytest.raises(ValueError, match="damaged"):
         packer.gather(table, refs, 0, expand, np.zeros(999, np.uint8), FIRST_OFFSET)
@@ -77,10 +77,10 @@ def test_the_cases_have_every_sort_of_tile():
     sorts = set()
     for case in CASES:
         column = stored(case, new_store())
-        table = column.field.pages.table
+        table = column._field.pages.table
         places = np.zeros(len(table.entries), np.int64)
         page = np.zeros(1 << 16, np.uint8)
-        tiles = native.plan(table, column.refs, KINDS[-1], places, column.refs, page, 1).tiles
+        tiles = native.plan(table, column._refs, KINDS[-1], places, column._refs, page, 1).tiles
         shape = tiles.jobs, len(TileJob._fields)
         for row in np.ndarray(shape, np.int64, page, tiles.start).tolist():
             job = TileJob(*row)
@@ -102,9 +102,9 @@ def test_each_record_is_packed_once_even_among_thousands():
 def stored_items(store, items):
     spec = FieldSpec("x", items.shape[1:], items.dtype, len(items), 1)
     (column,) = store.new_columns(spec, (len(items),), 1)
-    block = column.field.encode([items], np.zeros(len(items), np.int64))
-    column.field.commit(block)
-    return CompressedArray(column.field, np.array(block.refs[0]))
+    block = column._field.encode([items], np.zeros(len(items), np.int64))
+    column._field.commit(block)
+    return CompressedArray(column._field, np.array(block.refs[0]))
 
 
 @pytest.mark.parametrize("reader", ["native", "numpy", "torch"])
@@ -114,7 +114,7 @@ def test_packs_from_elsewhere_join_into_one_batch_in_any_order(backend, reader):
     for rows in [1, 0, 1], [], [0]:
         store, rows = new_store(backend), np.array(rows, np.int64)
         first, second = (stored(name, store) for name in names)
-        zeros = CompressedArray(first.field, np.zeros((len(rows), 2), np.int64))
+        zeros = CompressedArray(first._field, np.zeros((len(rows), 2), np.int64))
         packs.append(pack([picked(first, rows), rows > 0, picked(second, rows), zeros]))
         parts.append([items_of(names[0])[rows], rows > 0, items_of(names[1])[rows]])
         parts[-1].append(np.zeros(zeros.shape, np.uint8))

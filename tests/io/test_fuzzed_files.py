@@ -136,8 +136,8 @@ def only_page(scene):
     buffer = TensorBuffer(len(items), codec=codec)
     buffer.extend(items)
     (column,) = buffer._columns
-    pages = column.field.pages
-    return pages.table, column.refs, pages.table.pages[1][: pages.head - pages.page_bytes]
+    pages = column._field.pages
+    return pages.table, column._refs, pages.table.pages[1][: pages.head - pages.page_bytes]
 
 
 @pytest.mark.parametrize("scene", SCENES)

@@ -25,7 +25,7 @@ def new_columns(shape, capacity, streams, **options):
 class Sender:
     def __init__(self, name, stacks, **options):
         self.name, self.stacks, self.time = name, stacks, 0
-        self.field = new_columns(stacks.shape[1:], 1, 1, **options)[1][0].field
+        self.field = new_columns(stacks.shape[1:], 1, 1, **options)[1][0]._field
 
     def send(self, count):
         steps = self.stacks[self.time : self.time + count + 1]
@@ -41,7 +41,7 @@ class Sender:
 class Ring:
     def __init__(self, shape, capacity, streams=2, **options):
         self.store, self.columns = new_columns(shape, capacity, streams, **options)
-        self.field = self.columns[0].field
+        self.field = self.columns[0]._field
         self.receiver, self.count = Receiver(self.field), 0
         self.expected = np.zeros((2, capacity, *shape), np.uint8)
 
@@ -56,7 +56,7 @@ class Ring:
         pages = self.field.pages
         span = pages.geometry.span_pages * pages.page_bytes
         for column, expected in zip(self.columns, self.expected, strict=True):
-            assert self.field.kernels.check(pages.table, column.refs, span, expand) == len(column)
+            assert self.field.kernels.check(pages.table, column._refs, span, expand) == len(column)
             assert_same_bits(np.asarray(column), expected)
 
 

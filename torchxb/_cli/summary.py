@@ -69,7 +69,7 @@ def inspect_file(path: FilePath, device: torch.device | str = "cpu") -> SavedFil
         raw = held = stats.items * math.prod(shape) * column.itemsize
         codec = "plain"
         if isinstance(column, CompressedArray):
-            field, held = column.field, stats.items * column.refs.itemsize
+            field, held = column._field, stats.items * column._refs.itemsize
             codec, held = field.codec.label, held + (field not in counted) * field.pages.held_bytes
             counted.add(field)
         fields[name] = FieldSummary(shape, dtypes.get(name, column.dtype.name), codec, raw, held)

@@ -16,43 +16,61 @@ _CHUNK_BYTES = 1 << 22
 
 
 class CompressedArray(NDArrayOperatorsMixin):
-    """Has the axes of its references, then those of an item.
+    """A read-only view of compressed items, such as an SB3 buffer's `observations`.
 
-    Indexing decodes only the items that it names. Everything else that an ndarray does works on a
-    decoded copy of the whole.
+    Buffers make these; the constructor is private. Indexing takes any NumPy index, decodes only the
+    items that it names, and returns a read-only ndarray. Every other ndarray method and operator
+    works on a decoded copy of the whole array. Writing to it raises `TypeError`.
+
+    >>> import numpy as np
+    >>> from gymnasium.spaces import Box, Discrete
+    >>> from torchxb.sb3 import ReplayBuffer
+    >>> buffer = ReplayBuffer(1000, Box(0, 255, (84, 84), np.uint8), Discrete(4), device="cpu")
+    >>> buffer.observations
+    CompressedArray(shape=(1000, 1, 84, 84), dtype=uint8)
+    >>> buffer.observations[:8, 0].shape
+    (8, 84, 84)
     """
 
-    def __init__(self, field: Field, refs: Refs) -> None:
-        self.field = field
-        self.refs = refs
+    __module__ = "torchxb"
+
+    def __init__(self, field: Field, refs: Refs, /) -> None:
+        # The package's other modules read these two directly, since every sample needs them.
+        self._field = field
+        self._refs = refs
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.refs.shape + self.field.spec.shape
+        """The buffer's axes, such as steps and environments, then those of one item."""
+        return self._refs.shape + self._field.spec.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self.field.spec.dtype
+        """The type of the decoded values."""
+        return self._field.spec.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def itemsize(self) -> int:
+        """The bytes in one decoded element."""
         return self.dtype.itemsize
 
     @property
     def nbytes(self) -> int:
-        """The size when decoded."""
+        """The size in bytes when decoded. The buffer's `stats` has what it holds."""
         return self.size * self.itemsize
 
     def __len__(self) -> int:
-        return len(self.refs)
+        return len(self._refs)
 
     def __iter__(self) -> Iterator[Array]:
         return (self[row] for row in range(len(self)))
@@ -65,14 +83,14 @@ class CompressedArray(NDArrayOperatorsMixin):
 
     def __getitem__(self, key: Any) -> Any:
         parts = key if isinstance(key, tuple) else (key,)
-        with self.field.guard.lock:
-            split = _split_index(parts, self.refs.ndim, self.ndim)
+        with self._field.guard.lock:
+            split = _split_index(parts, self._refs.ndim, self.ndim)
             if split is None:
                 result = self._pick_elements(parts)
             else:
-                result = self._pick_parts(np.asarray(self.refs[split[0]]), split[1])
+                result = self._pick_parts(np.asarray(self._refs[split[0]]), split[1])
         if isinstance(result, np.ndarray):
-            result.flags.writeable = False  # a write here would be lost without a word
+            result.flags.writeable = False  # A write to this copy would be silently lost.
         return result
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
@@ -81,13 +99,13 @@ class CompressedArray(NDArrayOperatorsMixin):
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError("compressed data cannot become an array without a copy")
-        with self.field.guard.lock:
-            array = np.asarray(self._decode(self.refs), dtype)
+        with self._field.guard.lock:
+            array = np.asarray(self._decode(self._refs), dtype)
         array.flags.writeable = copy is True
         return array
 
     def __dlpack__(self, **options: Any) -> Any:
-        """How `torch.as_tensor` gets a copy, which it would otherwise build number by number."""
+        """Gives `torch.as_tensor` a decoded copy. Without this it reads one element at a time."""
         return np.array(self).__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -105,30 +123,30 @@ class CompressedArray(NDArrayOperatorsMixin):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         if name in ("fill", "partition", "put", "resize", "setfield", "sort"):
             return self._refuse_write
-        if name in ("device", "flags"):  # which say nothing of the values
+        if name in ("device", "flags"):  # These need no decoding.
             return getattr(self[:0], name)
         if callable(getattr(np.ndarray, name)):
             return lambda *args, **kwargs: getattr(np.asarray(self), name)(*args, **kwargs)
         return getattr(np.asarray(self), name)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        """Apart from its buffer, this is copied and pickled as the array that it stands for."""
+        """Copied or pickled on its own, without its buffer, this becomes a plain ndarray."""
         return np.array, (np.asarray(self),)
 
     def _refuse_write(self, *_: Any, **__: Any) -> NoReturn:
         raise TypeError(
-            f"{self.field.spec.name!r} is compressed and cannot be changed in place: "
+            f"{self._field.spec.name!r} is compressed and cannot be changed in place: "
             "store new values with the buffer's add()"
         )
 
     def _decode(self, refs: Refs) -> Array:
-        out = np.empty(refs.shape + self.field.spec.shape, self.dtype)
-        self.field.decode([np.ascontiguousarray(refs)], [out])
+        out = np.empty(refs.shape + self._field.spec.shape, self.dtype)
+        self._field.decode([np.ascontiguousarray(refs)], [out])
         return out
 
     def _pick_parts(self, refs: Refs, within: tuple[Any, ...]) -> Any:
-        """The same part of each item. Few are held whole at a time."""
-        step = max(1, _CHUNK_BYTES // self.field.spec.item_bytes)
+        """Applies the index `within` to each item, decoding a few megabytes at a time."""
+        step = max(1, _CHUNK_BYTES // self._field.spec.item_bytes)
         if not within or refs.size <= step:
             return self._decode(refs)[(slice(None),) * refs.ndim + within]
         chunks = np.split(refs.ravel(), range(step, refs.size, step))
@@ -136,9 +154,9 @@ class CompressedArray(NDArrayOperatorsMixin):
         return parts.reshape(refs.shape + parts.shape[1:])
 
     def _pick_elements(self, key: tuple[Any, ...]) -> Any:
-        """Any index at all: NumPy applies it to each element's item and to its place in there."""
-        item_shape = self.field.spec.shape
-        items = self.refs.reshape(self.refs.shape + (1,) * len(item_shape))
+        """Handles any index, by having NumPy apply it to each element's reference and offset."""
+        item_shape = self._field.spec.shape
+        items = self._refs.reshape(self._refs.shape + (1,) * len(item_shape))
         places = np.arange(math.prod(item_shape)).reshape(item_shape)
         items, places = (np.broadcast_to(axes, self.shape)[key] for axes in (items, places))
         refs, which = np.unique(items, return_inverse=True)
@@ -151,22 +169,22 @@ Column: TypeAlias = Array | CompressedArray
 
 def stored_array(column: Column) -> Array:
     """The plain array itself, or a compressed one's references."""
-    return column.refs if isinstance(column, CompressedArray) else column
+    return column._refs if isinstance(column, CompressedArray) else column
 
 
 def by_field(columns: Sequence[Column]) -> dict[Field, list[int]]:
-    """The positions of the compressed columns, those that share frames together."""
+    """The positions of the compressed columns, grouped by the field that stores their frames."""
     groups: dict[Field, list[int]] = {}
     for position, column in enumerate(columns):
         if type(column) is CompressedArray:
-            groups.setdefault(column.field, []).append(position)
+            groups.setdefault(column._field, []).append(position)
     return groups
 
 
 def _split_index(
     key: tuple[Any, ...], item_axis: int, ndim: int
 ) -> tuple[tuple[Any, ...], tuple[Any, ...]] | None:
-    """An index of items and an index within them, if doing one after the other is the same."""
+    """Splits `key` into an index of items and one within them, or gives None if it cannot be."""
     skipped = ndim - sum(map(_axes_indexed, key))
     ellipses = [at for at, part in enumerate(key) if part is Ellipsis]
     if skipped < 0 or len(ellipses) > 1 or (ellipses and not skipped):
@@ -176,7 +194,7 @@ def _split_index(
     reached = list(accumulate(map(_axes_indexed, key), initial=0))
     cut = reached.index(item_axis) if item_axis in reached else len(key)
     items, within = key[:cut], key[cut:]
-    # Beside an index array, even an integer further on moves that array's axes to the front.
+    # NumPy moves an index array's axes to the front if a slice separates it from an integer.
     is_basic = [_is_slice(part) or type(part) is int for part in key]
     is_separable = all(map(_is_slice, within)) or (
         all(is_basic[cut:]) and (all(is_basic) or not any(map(_is_slice, items)))

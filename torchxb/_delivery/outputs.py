@@ -56,7 +56,7 @@ class Outputs:
             shape, dtype = field.spec.shape, field.spec.dtype
             refs, outs = [], []
             for c in members:
-                refs.append(batch[c].refs)
+                refs.append(batch[c]._refs)
                 arrays[c] = self.empty(refs[-1].shape + shape, dtype)
                 outs.append(arrays[c])
             field.decode(refs, outs)

@@ -108,13 +108,13 @@ def pack(batch: Sequence[Column], arena: Arena | None = None) -> Packed:
     columns: list[Any] = list(batch)
     stored = {}
     for field, members in by_field(batch).items():
-        refs = np.concatenate([columns[c].refs.ravel() for c in members])
+        refs = np.concatenate([columns[c]._refs.ravel() for c in members])
         refs = arena.gather(packer_of(field.kernels.NAME), field.pages.table, refs, _EVERY_KIND)
         start, spec = arena.put(refs), field.spec
         for c in members:
             item = spec.name, spec.shape, spec.dtype.str
-            stored[c] = Stored(start, columns[c].refs.shape, refs.dtype.str, item)
-            start += columns[c].refs.nbytes
+            stored[c] = Stored(start, columns[c]._refs.shape, refs.dtype.str, item)
+            start += columns[c]._refs.nbytes
     for c, column in enumerate(columns):
         if c not in stored:
             stored[c] = Stored(arena.put(column), column.shape, column.dtype.str, None)

@@ -88,7 +88,7 @@ def check_like(loaded: Mapping[str, Column], fresh: Mapping[str, Column]) -> Non
 
 
 def _form(column: Column) -> tuple[Any, ...]:
-    spec = column.field.spec if isinstance(column, CompressedArray) else None
+    spec = column._field.spec if isinstance(column, CompressedArray) else None
     return column.shape, column.dtype, spec
 
 
@@ -155,7 +155,7 @@ def _fit_in_table(numbers: Array) -> bool:
 def _dump_column(column: Column, labels: Mapping[Field, str], for_file: bool) -> dict[str, Any]:
     array = stored_array(column)
     rows = _rows_in_use(array)
-    state = {"field": labels[column.field] if isinstance(column, CompressedArray) else None}
+    state = {"field": labels[column._field] if isinstance(column, CompressedArray) else None}
     if for_file:
         return state | {"rows": Padded(array, rows)}
     return state | {"rows": array[:rows].copy(), "length": len(array)}

@@ -188,7 +188,7 @@ class Store:
             return GATHER.around(self.take, columns, index)
         arrays = columns
         if self._fields:  # `stored_array`, without a call for each column
-            arrays = [c.refs if type(c) is CompressedArray else c for c in columns]
+            arrays = [c._refs if type(c) is CompressedArray else c for c in columns]
         batch: list[Any] | None = self.kernels.take(arrays, index)
         if batch is None:
             try:
@@ -198,7 +198,7 @@ class Store:
         if self._fields:
             for c, column in enumerate(columns):
                 if type(column) is CompressedArray:
-                    batch[c] = CompressedArray(column.field, batch[c])
+                    batch[c] = CompressedArray(column._field, batch[c])
         return batch
 
     def decode(self, batch: list[Column]) -> list[Array]:
@@ -245,9 +245,9 @@ class Store:
     def _field_stats(self, column: Column, items: int, device: torch.device) -> FieldStats:
         if not isinstance(column, CompressedArray):
             return FieldStats("plain", self.kernels.NAME)
-        some = column.refs.flat[np.linspace(0, max(items - 1, 0), 16, dtype=np.int64)]
-        codecs = column.field.codec_in_use(some)
-        return FieldStats(codecs, self.delivery.backend(column.field, device, codecs))
+        some = column._refs.flat[np.linspace(0, max(items - 1, 0), 16, dtype=np.int64)]
+        codecs = column._field.codec_in_use(some)
+        return FieldStats(codecs, self.delivery.backend(column._field, device, codecs))
 
 
 class Front:

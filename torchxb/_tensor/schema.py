@@ -130,7 +130,7 @@ class Schema:
         for spec, group in zip(self.field_specs(capacity, streams), self.groups, strict=True):
             for column in (columns[c] for c in group):
                 fits = (column.shape, column.dtype) == ((capacity, *spec.shape), spec.dtype)
-                if not fits or (isinstance(column, CompressedArray) and column.field.spec != spec):
+                if not fits or (isinstance(column, CompressedArray) and column._field.spec != spec):
                     raise ValueError(f"the column {spec.name!r} does not fit its description")
         return columns
 

@@ -70,7 +70,7 @@ class Reader:
                 codecs = {codec for part in parts for codec in part.fields[name].codec.split("+")}
                 codec, backend = "+".join(sorted(codecs, reverse=True)), store.kernels.NAME
                 if isinstance(column, CompressedArray):
-                    backend = store.delivery.backend(column.field, device, codec)
+                    backend = store.delivery.backend(column._field, device, codec)
                 fields[name] = FieldStats(codec, backend)
         projected = sum(part.projected_bytes for part in parts)
         return Stats(

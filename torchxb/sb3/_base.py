@@ -118,7 +118,7 @@ class CompressedBuffer(Front, BaseBuffer):
     def _fits(self, column: Column, item: tuple[int, ...] | None) -> bool:
         """Spare rows are allowed, since people lower `buffer_size` on a buffer that they have."""
         rows, *rest = column.shape
-        if type(column) is CompressedArray and column.field.spec.streams != self.n_envs:
+        if type(column) is CompressedArray and column._field.spec.streams != self.n_envs:
             return False
         if rows >= self.buffer_size and rest[:1] == [self.n_envs] and item in (None, (*rest[1:],)):
             return True

@@ -108,7 +108,7 @@ class RolloutBuffer(CompressedBuffer, buffers.RolloutBuffer):
     def swap_and_flatten(arr: Any) -> Any:
         """From (steps, envs, ...) to (envs * steps, ...). Compressed data stays compressed."""
         if isinstance(arr, CompressedArray):
-            return CompressedArray(arr.field, arr.refs.T.flatten())
+            return CompressedArray(arr._field, arr._refs.T.flatten())
         return buffers.BaseBuffer.swap_and_flatten(arr)
 
     def get(self, batch_size: int | None = None) -> Generator[Any, None, None]:

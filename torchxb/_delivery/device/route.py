@@ -102,7 +102,7 @@ class Route:
             self._link.follow(mirror.bytes for mirror in self._mirrors.values())
         done: set[int] = set()
         for field, members in by_field(batch).items():
-            refs = {c: batch[c].refs for c in members}
+            refs = {c: batch[c]._refs for c in members}
             if self.takes(field):
                 self._stage_field(field, refs, staged)
             elif field.spec.dtype.type not in self._narrowed:
