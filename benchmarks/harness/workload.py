@@ -18,7 +18,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecTransposeImage
 
-from harness.scenes import SCENES, VECTORS, scene_env
+from harness.scenes import SCENES, STACKS, VECTORS, scene_env
 
 RECORDINGS = Path(__file__).resolve().parents[2] / "build" / "recordings"
 GAMES = [
@@ -27,6 +27,8 @@ GAMES = [
 ]
 N_ENVS = 4
 GAME_STEPS, SCENE_STEPS = 10_000, 2_500
+# These take long to render, or have no more to show.
+SHORT_SCENES = {"walker-walk": 600, "cartpole-swingup": 600, "CarRacing": 1_200, "Video": 500}
 
 
 def atari_env(game: str, n_envs: int, seed: int = 0) -> VecEnv:
@@ -119,7 +121,9 @@ def workload(name: str) -> tuple[VecEnv, int]:
     if name in VECTORS:
         return Playback(recording(name, N_ENVS, GAME_STEPS)), GAME_STEPS
     if name in SCENES:
-        return VecTransposeImage(Playback(recording(name, N_ENVS, SCENE_STEPS))), SCENE_STEPS
+        steps = SHORT_SCENES.get(name, SCENE_STEPS)
+        env = Playback(recording(name, N_ENVS, steps))
+        return VecTransposeImage(VecFrameStack(env, STACKS[name]) if name in STACKS else env), steps
     return stacked(Playback(recording(name, N_ENVS, GAME_STEPS))), GAME_STEPS
 
 
