@@ -1,11 +1,13 @@
 """A small buffer of each kind, the same on every machine. The numbered folders hold them, saved.
 
-    python tests/formats/samples.py    # adds the folder of a new format version
+    python tests/formats/samples.py    # writes the folder of the current format version
 
-A folder never changes once it is released, and so neither do the contents of these buffers.
+Run it again while that version is unreleased. After its release a folder never changes, and so
+neither do the contents of these buffers.
 """
 
 import pickle
+import shutil
 import sys
 from pathlib import Path
 
@@ -98,6 +100,7 @@ def write_folder(folder):
     sys.path.append(str(HERE.parents[1] / "examples"))
     from local_ray import local_ray
 
+    shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     for name, make in MAKERS.items():
         buffer = make()

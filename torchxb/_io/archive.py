@@ -24,7 +24,7 @@ from torchxb._core.errors import FormatError
 from torchxb._core.stats import format_bytes
 from torchxb_kernels.interface import Array
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FilePath: TypeAlias = str | os.PathLike[str]
 
 _MANIFEST = "manifest.json"
@@ -103,7 +103,7 @@ def check_version(version: Any) -> None:
     if version > FORMAT_VERSION:
         raise FormatError(
             f"this buffer was saved in the newer format {version}, and this release of torchxb "
-            f"reads format {FORMAT_VERSION}: upgrade torchxb"
+            f"reads formats up to {FORMAT_VERSION}: upgrade torchxb"
         )
 
 
