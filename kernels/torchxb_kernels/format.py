@@ -2,10 +2,11 @@
 
 import enum
 import struct
+from typing import NamedTuple
 
 
 class Kind(enum.IntEnum):
-    """How a record holds its frame."""
+    """How a record holds its frame. `KINDS` says what each kind is."""
 
     RAW = 0
     KEY = 1
@@ -15,11 +16,31 @@ class Kind(enum.IntEnum):
     GZIP = 5
 
 
+class KindInfo(NamedTuple):
+    """What the code that walks records knows of a kind. kinds.c has the same table."""
+
+    codec: str  # the name of the codec that writes it
+    # The kinds that its base may be of. If there are any, the payload starts with a LINK to the
+    # base, and they include RAW, since a packer decodes a base that its reader cannot.
+    bases: tuple[Kind, ...] = ()
+    is_tiled: bool = False  # whether the payload is a row of tiles that decode separately
+
+
+KINDS = {
+    Kind.RAW: KindInfo("none", is_tiled=True),
+    Kind.KEY: KindInfo("rle", is_tiled=True),
+    Kind.DELTA: KindInfo("rle", bases=(Kind.RAW, Kind.KEY), is_tiled=True),
+    Kind.LZ4: KindInfo("lz4"),
+    Kind.ZSTD: KindInfo("zstd"),
+    Kind.GZIP: KindInfo("gzip"),
+}
+
 STACK_HEADER = struct.Struct("<BB")  # frames, axis
 LINK = struct.Struct("<I")  # distance back to a record; 0 is a frame of zeros
 RECORD_HEADER = struct.Struct("<BI")  # kind, payload bytes
 TILE_HEADER = struct.Struct("<BHH")  # marked blocks, marked groups, literals
 TILE_BYTES = 8192
 MAX_FRAMES = 64
+MAX_CHAIN = 3  # the most records that one frame is decoded from: itself, its base, and so on
 # Vector code reads this far past a record, so no page is filled to its end.
 SLACK = 64

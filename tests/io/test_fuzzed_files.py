@@ -161,7 +161,7 @@ def fuzzer(tmp_path_factory):
     flags = ["-std=c11", "-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     kernels = [
         *SOURCES.glob("simd/*.c"),
-        *(SOURCES / f"codec/{n}.c" for n in ("rle", "decoder", "check")),
+        *SOURCES.glob("codec/*.c"),
     ]
     source = Path(__file__).parents[1] / "kernels/c/fuzz-pages.c"
     subprocess.run(["gcc", *flags, f"-I{SOURCES}", source, *kernels, "-o", program], check=True)

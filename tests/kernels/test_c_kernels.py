@@ -20,10 +20,7 @@ pytestmark = pytest.mark.slow
 
 PROGRAMS = Path(__file__).parent / "c"
 SOURCES = Path(__file__).parents[2] / "kernels/torchxb_kernels/native/csrc"
-KERNELS = [
-    *SOURCES.glob("simd/*.c"),
-    *(SOURCES / f"codec/{n}.c" for n in ("rle", "encoder", "decoder", "check")),
-]
+KERNELS = [*SOURCES.glob("simd/*.c"), *SOURCES.glob("codec/*.c")]
 
 STRICT = ["-std=c11", "-Wall", "-Wextra", "-Werror", f"-I{SOURCES}"]
 SANITIZED = ["-O2", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]

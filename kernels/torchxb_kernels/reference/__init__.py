@@ -35,7 +35,7 @@ def draw(bits: np.random.BitGenerator, bound: int, count: int) -> Refs:
 
 
 def _decline(*_: Any) -> bool:
-    """There are no short cuts here: torchxb's general path is NumPy already."""
+    """Declines a fast path, since the general path that torchxb then takes is NumPy already."""
     return False
 
 

@@ -1,4 +1,4 @@
-"""Checks an LZ4 block by its specification, as check.c does."""
+"""Checks an LZ4 block by its specification, as lz4.c does."""
 
 
 def check_lz4(block: bytes, length: int) -> None:

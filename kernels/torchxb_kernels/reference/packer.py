@@ -26,7 +26,15 @@ from torchxb_kernels.plan import (
     TileJob,
 )
 from torchxb_kernels.reference import rle
-from torchxb_kernels.reference.records import Record, Stack, read_key, read_record, read_stack
+from torchxb_kernels.reference.decoder import decode_frame
+from torchxb_kernels.reference.records import (
+    Record,
+    Stack,
+    read_chain,
+    read_key,
+    read_record,
+    read_stack,
+)
 
 _TILED = (Kind.RAW, Kind.KEY, Kind.DELTA)
 
@@ -40,13 +48,13 @@ def gather(
     def move(at: int, length: int) -> int:
         if at in moved and start + len(data) - moved[at] < MOST_LINK:
             return moved[at]
-        record = read_record(table, at, length)
+        record = read_chain(table, at, length)[at]
         kind, payload = record.kind, record.payload.tobytes()
         if not _is_among(kind, kinds):
-            kind, payload = Kind.RAW, _decoded(table, record, length, expand)
-        elif kind == Kind.DELTA:
-            key_at = move(record.key_at, length)
-            payload = LINK.pack(start + len(data) - key_at) + payload
+            kind, payload = Kind.RAW, decode_frame(table, at, length, expand, {}).tobytes()
+        elif record.base_at:
+            base_at = move(record.base_at, length)
+            payload = LINK.pack(start + len(data) - base_at) + payload
         moved[at] = start + len(data)
         data.extend(RECORD_HEADER.pack(kind, len(payload)) + payload)
         return moved[at]
@@ -119,18 +127,6 @@ def plan(
 
 def _is_among(kind: Kind, kinds: int) -> bool:
     return kind == Kind.RAW or bool(kinds >> kind & 1)
-
-
-def _decoded(table: PageTable, record: Record, length: int, expand: Expand) -> bytes:
-    if record.kind == Kind.RAW:
-        return record.payload.tobytes()
-    if record.kind not in _TILED:
-        return expand(record.kind, record.payload.tobytes(), length)
-    key = None
-    if record.key_at:
-        whole = _decoded(table, read_key(table, record.key_at, length), length, expand)
-        key = np.frombuffer(whole, np.uint8)
-    return rle.decode(record.payload, key, length).tobytes()
 
 
 def _tile_places(record: Record, payload_at: int, length: int) -> list[int]:

@@ -3,7 +3,16 @@
 import math
 from typing import NamedTuple
 
-from torchxb_kernels.format import LINK, MAX_FRAMES, RECORD_HEADER, SLACK, STACK_HEADER, Kind
+from torchxb_kernels.format import (
+    KINDS,
+    LINK,
+    MAX_CHAIN,
+    MAX_FRAMES,
+    RECORD_HEADER,
+    SLACK,
+    STACK_HEADER,
+    Kind,
+)
 from torchxb_kernels.page_table import PageTable
 from torchxb_kernels.reference.rle import Bytes
 
@@ -11,13 +20,17 @@ from torchxb_kernels.reference.rle import Bytes
 class Stack(NamedTuple):
     records: list[int]  # an offset for each frame, or 0 for zeros
     frame_bytes: int
-    chunks: int  # the pieces that each frame is cut into; 1 if frames lie whole
+    chunks: int  # the pieces that each frame is cut into; 1 if each frame is contiguous
 
 
 class Record(NamedTuple):
     kind: Kind
-    payload: Bytes  # after the link, in a delta
-    key_at: int = 0
+    payload: Bytes  # after the link, if there is one
+    base_at: int = 0  # the record that this one is a difference from, or 0
+
+    @property
+    def key_at(self) -> int:
+        return self.base_at
 
 
 def read_stack(table: PageTable, ref: int) -> Stack:
@@ -36,17 +49,28 @@ def read_record(table: PageTable, at: int, frame_bytes: int) -> Record:
     kind, size = RECORD_HEADER.unpack(_locate(table, at, 0, RECORD_HEADER.size).data)
     _require(size == frame_bytes if kind == Kind.RAW else 0 < size <= frame_bytes)
     payload = _locate(table, at, RECORD_HEADER.size, size)
-    if kind != Kind.DELTA:
+    if not KINDS[Kind(kind)].bases:
         return Record(Kind(kind), payload)
     _require(size > LINK.size)
     (distance,) = LINK.unpack_from(payload.data)
     _require(0 < distance < at)
-    return Record(Kind.DELTA, payload[LINK.size :], at - distance)
+    return Record(Kind(kind), payload[LINK.size :], at - distance)
+
+
+def read_chain(table: PageTable, at: int, frame_bytes: int) -> dict[int, Record]:
+    """All the records that a frame is decoded from, by offset: its own, then the base of each."""
+    record = read_record(table, at, frame_bytes)
+    chain = {at: record}
+    while record.base_at:
+        base = chain[record.base_at] = read_record(table, record.base_at, frame_bytes)
+        _require(len(chain) <= MAX_CHAIN and base.kind in KINDS[record.kind].bases)
+        record = base
+    return chain
 
 
 def read_key(table: PageTable, at: int, frame_bytes: int) -> Record:
     key = read_record(table, at, frame_bytes)
-    _require(key.kind in (Kind.KEY, Kind.RAW))
+    _require(key.kind in KINDS[Kind.DELTA].bases)
     return key
 
 

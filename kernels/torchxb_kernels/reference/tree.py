@@ -1,4 +1,4 @@
-"""The sum tree's two loops. `levels` has the leaves first; the root begins the last."""
+"""The sum tree's two loops. `levels[0]` holds the leaves, and `levels[-1][0]` is the root."""
 
 from itertools import pairwise
 
@@ -10,7 +10,7 @@ FAN = 8  # children of a node; every level's length is a multiple of it
 
 
 def tree_set(levels: list[Array], leaves: Refs, values: Array) -> None:
-    """Sets leaves, the last mention of each winning, and adds up the nodes above them afresh."""
+    """Sets leaves, and recomputes the sums above them. A repeated leaf takes its last value."""
     nodes, last = np.unique(leaves[::-1], return_index=True)
     try:
         levels[0][nodes] = values[::-1][last]
@@ -23,7 +23,7 @@ def tree_set(levels: list[Array], leaves: Refs, values: Array) -> None:
 def tree_find(levels: list[Array], leaves: Refs, points: Array) -> None:
     """Fills `leaves` with the leaf that each point between 0 and the root's sum falls in.
 
-    It never gives a leaf of zero, and uses `points` up.
+    It never gives a leaf of zero, and it overwrites `points`.
     """
     leaves[:] = 0
     rows = np.arange(len(points))
@@ -39,5 +39,5 @@ def tree_find(levels: list[Array], leaves: Refs, points: Array) -> None:
 def _add_up(levels: list[Array], nodes: Refs) -> None:
     for below, level in pairwise(levels):
         nodes = np.unique(nodes // FAN)
-        # `sum` would choose its own order of adding.
+        # Unlike `sum`, `cumsum` adds in the same order as the C does.
         level[nodes] = below.reshape(-1, FAN)[nodes].cumsum(axis=1)[:, -1]

@@ -59,7 +59,7 @@ static void damage(const Field *field, uint8_t *page, size_t size, int64_t ref) 
         at = stack.at[below(stack.frames)];
         if (read_record(field, at, stack.frame_bytes, &record)) {
             reach = below(2) ? 32 : record.size + 12;
-            if (record.key_at && below(2)) at = record.key_at;
+            if (record.base_at && below(2)) at = record.base_at;
         }
     }
     size_t place = (at + below(reach) - ((uint64_t)1 << field->shift)) % (size - 1);
@@ -106,14 +106,14 @@ int main(int argc, char **argv) {
     int64_t *refs = (int64_t *)exactly(8 * items);
     for (size_t i = 0; i < items; i++) refs[i] = (int64_t)read_word();
     size_t size = table[1].filled = read_word();
-    uint8_t *sound = exactly(size), *page = exactly(size + SLACK);
-    CHECK(fread(sound, 1, size, stdin) == size);
-    table[1].address = (uintptr_t)memcpy(page, sound, size);
+    uint8_t *intact = exactly(size), *page = exactly(size + SLACK);
+    CHECK(fread(intact, 1, size, stdin) == size);
+    table[1].address = (uintptr_t)memcpy(page, intact, size);
     CHECK(txb_check(&field, refs, items, size, expand_lz4, NULL) == (ptrdiff_t)items);
 
     for (size_t round = 0; round < rounds; round++) {
         TRYING("round %zu", round);
-        memcpy(page, sound, size);
+        memcpy(page, intact, size);
         size_t item = below(items - 1);
         int64_t picked[2] = {refs[item], refs[item + 1]};
         for (uint64_t left = 1 + below(3); left; left--) damage(&field, page, size, picked[below(2)]);
@@ -124,7 +124,7 @@ int main(int argc, char **argv) {
     }
     printf("%zu\n", passed);
     free(refs);
-    free(sound);
+    free(intact);
     free(page);
     return 0;
 }

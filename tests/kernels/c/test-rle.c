@@ -25,6 +25,11 @@ static Bytes read_bytes(void) {
     return read;
 }
 
+static Record record_of(Bytes tiles, int is_delta) {
+    return (Record){.kind = is_delta ? KIND_DELTA : KIND_KEY, .payload = tiles.bytes, .size = tiles.size,
+                    .base_at = (uint64_t)is_delta};
+}
+
 static void check_encoding(const Isa *isa, const uint8_t *frame, const uint8_t *key, size_t length,
                            Bytes expected) {
     uint8_t *out = exactly(expected.size);
@@ -36,8 +41,9 @@ static void check_encoding(const Isa *isa, const uint8_t *frame, const uint8_t *
 
 static void check_decoding(const Isa *isa, const uint8_t *frame, const uint8_t *key, size_t length,
                            Bytes tiles) {
-    uint8_t *out = key ? with_slack(key, length) : exactly(length + SLACK);
-    txb_rle_decode(isa, out, tiles.bytes, length, key == NULL);
+    uint8_t *out = exactly(length + SLACK);
+    Record record = record_of(tiles, key != NULL);
+    txb_rle_decode(&(Workspace){.isa = isa}, out, key, &record, length);
     CHECK(memcmp(out, frame, length) == 0);
     free(out);
 }
@@ -47,17 +53,18 @@ static void check_emitting(const Isa *isa, const uint8_t *frame, const uint8_t *
                            Bytes tiles, size_t offset) {
     for (int streaming = 0; streaming <= (isa->stream != NULL); streaming++) {
         uint8_t *outs[] = {exactly(offset + length + SLACK), exactly(offset + length + SLACK)};
-        uint8_t *lent = with_slack(key, length);
-        txb_rle_emit(isa, outs[0] + offset, outs[1] + offset, lent, tiles.bytes, length, streaming);
+        uint8_t *base = with_slack(key, length);
+        Record record = record_of(tiles, 1);
+        txb_rle_emit(isa, outs[0] + offset, outs[1] + offset, base, &record, length, streaming);
         if (streaming) isa->fence();
-        CHECK(memcmp(lent, key, length) == 0);
+        CHECK(memcmp(base, key, length) == 0);
         for (int o = 0; o < 2; o++) {
             CHECK(memcmp(outs[o] + offset, frame, length) == 0);
             for (size_t i = 0; i < offset; i++) CHECK(outs[o][i] == 0xa5);
             for (size_t i = 0; i < SLACK; i++) CHECK(outs[o][offset + length + i] == 0xa5);
             free(outs[o]);
         }
-        free(lent);
+        free(base);
     }
 }
 
@@ -78,8 +85,10 @@ int main(void) {
                 check_decoding(isas[i], frame, is_delta ? key : NULL, length, tiles);
                 if (is_delta) check_emitting(isas[i], frame, key, length, tiles, cases % 67);
             }
-            CHECK(txb_rle_is_sound(tiles.bytes, tiles.size, length, !is_delta));
-            CHECK(!txb_rle_is_sound(tiles.bytes, tiles.size - 1, length, !is_delta));
+            Record record = record_of(tiles, is_delta);
+            CHECK(txb_rle_check(NULL, &record, length) == 0);
+            record.size--;
+            CHECK(txb_rle_check(NULL, &record, length) == TXB_CORRUPT);
             free(tiles.bytes);
         }
         free(before);

@@ -10,6 +10,7 @@
 #error "the native kernels need a little-endian processor"
 #endif
 
+/* codec/kinds.c says what each kind of record is. */
 enum { KIND_RAW, KIND_KEY, KIND_DELTA, KIND_LZ4, KIND_ZSTD, KIND_GZIP, KIND_COUNT };
 
 enum {
@@ -19,12 +20,13 @@ enum {
     TILE_HEADER = 5,   /* u8 marked blocks, u16 marked groups, u16 literals */
     TILE_BYTES = 8192,
     MAX_FRAMES = 64,
+    MAX_CHAIN = 3, /* the most records that one frame is decoded from: itself, its base, and so on */
     MAX_DIMS = 64,
     /* Vector code reads and writes this far past its data, so pages and scratch end in slack. */
     SLACK = 64,
 };
 
-/* Negative results of the encoder and the decoder. */
+/* Negative results of the kernels. TXB_DEFERRED means that only Python can decode a record. */
 enum { TXB_NO_MEMORY = -1, TXB_CALLBACK_FAILED = -2, TXB_CORRUPT = -3, TXB_DEFERRED = -4 };
 
 #define DEFINE_UNALIGNED(bits)                                        \
@@ -60,7 +62,7 @@ static inline Tile open_tile(const uint8_t *at, size_t length) {
     return tile;
 }
 
-/* The marks of 64 blocks from `first` on. */
+/* A bit for each of the 64 blocks from `first` on, which is set if the block is marked. */
 static inline uint64_t block_marks(const Tile *tile, size_t first, size_t length) {
     size_t left = (length + 63) / 64 - first;
     uint64_t marks = load64(tile->block_mask + first / 8);

@@ -2,12 +2,7 @@
 #ifndef TXB_DECODER_H
 #define TXB_DECODER_H
 
-#include "simd/isa.h"
 #include "codec/records.h"
-
-/* Decompresses with a library, to exactly `length` bytes, which are dropped if `frame` is null.
- * Returns 0 or a negative error. */
-typedef int (*Expand)(void *context, uint8_t *frame, size_t length, const Record *record);
 
 enum { MAX_COLUMNS = 2 };
 
@@ -16,17 +11,17 @@ typedef struct {
     size_t columns, items;
     const int64_t *refs[MAX_COLUMNS];
     uint8_t *outs[MAX_COLUMNS];
-    int streaming; /* write past the cache */
+    int streaming; /* whether to write with stores that bypass the processor's cache */
     Expand expand;
     void *context;
-    uint8_t *deferred; /* if not null, items that need `expand` are only flagged here */
+    uint8_t *deferred; /* if not null, an item that needs `expand` is skipped and flagged here */
 } Batch;
 
-/* Returns 0 or a negative error. Tiles are trusted: the encoder made them, or txb_check saw them. */
+/* Returns 0 or a negative error. Payloads are trusted: the encoder made them, or txb_check passed them. */
 int txb_decode(const Isa *isa, const Field *field, const Batch *batch);
 
 /* Returns the index of the first reference that is unsafe to decode or reads more than `span` bytes
- * back, `count` if there is none, or a negative error. `expand` tries the zstd and gzip records. */
+ * back, `count` if there is none, or a negative error. */
 ptrdiff_t txb_check(const Field *field, const int64_t *refs, size_t count, uint64_t span, Expand expand,
                     void *context);
 

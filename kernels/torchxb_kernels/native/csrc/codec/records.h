@@ -1,8 +1,8 @@
-/* Reading stacks and records out of pages, with every header checked against its page. */
+/* Reads stacks and records out of pages. Each `read_` function returns 0 if a header is damaged. */
 #ifndef TXB_RECORDS_H
 #define TXB_RECORDS_H
 
-#include "format.h"
+#include "codec/kinds.h"
 
 /* Page `n` is at table[n & mask]: its number, its address and how many bytes it holds. */
 typedef struct {
@@ -20,16 +20,16 @@ typedef struct {
 
 typedef struct {
     size_t frames, frame_bytes;
-    size_t chunks;           /* the pieces that each frame is cut into; 1 if frames lie whole */
+    size_t chunks;           /* the pieces that each frame is cut into; 1 if each frame is contiguous */
     uint64_t at[MAX_FRAMES]; /* each frame's record, or 0 for zeros */
 } Stack;
 
+/* All the records that a frame is decoded from: its own first, and then the base of each. */
 typedef struct {
-    int kind;
-    const uint8_t *payload; /* after the link, in a delta */
-    size_t size;
-    uint64_t key_at;
-} Record;
+    int count;
+    uint64_t at[MAX_CHAIN];
+    Record records[MAX_CHAIN];
+} Chain;
 
 /* The address of `size` bytes at an offset, or null if no page holds them. */
 static inline const uint8_t *locate(const Field *field, uint64_t at, uint64_t size) {
@@ -67,22 +67,39 @@ static inline int read_record(const Field *field, uint64_t at, size_t frame_byte
     record->kind = bytes[0];
     record->size = load32(bytes + 1);
     record->payload = bytes + RECORD_HEADER;
-    record->key_at = 0;
+    record->base_at = 0;
     if (record->kind >= KIND_COUNT || record->size == 0 || record->size > frame_bytes ||
         !locate(field, at, RECORD_HEADER + (uint64_t)record->size))
         return 0;
     if (record->kind == KIND_RAW) return record->size == frame_bytes;
-    if (record->kind != KIND_DELTA) return 1;
+    if (!txb_kinds[record->kind].bases) return 1;
     uint64_t distance = load32(record->payload);
     if (record->size <= LINK_BYTES || distance == 0 || distance >= at) return 0;
-    record->key_at = at - distance;
+    record->base_at = at - distance;
     record->payload += LINK_BYTES;
     record->size -= LINK_BYTES;
     return 1;
 }
 
+/* Reads the base of `record`. `depth` counts the links from the frame's own record to that base. */
+static inline int read_base(const Field *field, const Record *record, int depth, size_t frame_bytes, Record *base) {
+    return depth < MAX_CHAIN && read_record(field, record->base_at, frame_bytes, base) &&
+           txb_kinds[record->kind].bases & KIND_BIT(base->kind);
+}
+
+static inline int read_chain(const Field *field, uint64_t at, size_t frame_bytes, Chain *chain) {
+    Record *record = chain->records;
+    chain->at[0] = at;
+    if (!read_record(field, at, frame_bytes, record)) return 0;
+    for (chain->count = 1; record->base_at; record++) {
+        if (!read_base(field, record, chain->count, frame_bytes, record + 1)) return 0;
+        chain->at[chain->count++] = record->base_at;
+    }
+    return 1;
+}
+
 static inline int read_key(const Field *field, uint64_t at, size_t frame_bytes, Record *key) {
-    return read_record(field, at, frame_bytes, key) && (key->kind == KIND_KEY || key->kind == KIND_RAW);
+    return read_record(field, at, frame_bytes, key) && txb_kinds[KIND_DELTA].bases & KIND_BIT(key->kind);
 }
 
 #endif

@@ -27,33 +27,37 @@ size_t txb_rle_encode(const Isa *isa, uint8_t *out, size_t limit, const uint8_t 
     return size;
 }
 
-void txb_rle_decode(const Isa *isa, uint8_t *frame, const uint8_t *tiles, size_t length, int is_key) {
+int txb_rle_decode(Workspace *workspace, uint8_t *frame, const uint8_t *base, const Record *record, size_t length) {
+    const uint8_t *tiles = record->payload;
+    if (base) memcpy(frame, base, length);
     for (size_t at = 0; at < length; at += TILE_BYTES) {
         size_t n = smaller(TILE_BYTES, length - at);
         Tile tile = open_tile(tiles, n);
-        (is_key ? isa->fill_runs : isa->patch)(frame + at, &tile, n);
+        (base ? workspace->isa->patch : workspace->isa->fill_runs)(frame + at, &tile, n);
         tiles = tile.end;
     }
+    return 0;
 }
 
-void txb_rle_emit(const Isa *isa, uint8_t *stack, uint8_t *twin, uint8_t *key, const uint8_t *tiles,
+void txb_rle_emit(const Isa *isa, uint8_t *out, uint8_t *second_out, uint8_t *base, const Record *record,
                   size_t length, int streaming) {
+    const uint8_t *tiles = record->payload;
     for (size_t at = 0; at < length; at += TILE_BYTES) {
         size_t n = smaller(TILE_BYTES, length - at);
         Tile tile = open_tile(tiles, n);
-        isa->emit(stack + at, twin ? twin + at : NULL, key + at, &tile, n, streaming);
+        isa->emit(out + at, second_out ? second_out + at : NULL, base + at, &tile, n, streaming);
         tiles = tile.end;
     }
 }
 
 /* Whether the masks in [masks, next) mark exactly as many bytes as there are in [next, end). */
-static int marks_exactly(const uint8_t *masks, const uint8_t *next, const uint8_t *end, int dense) {
+static int marks_exactly(const uint8_t *masks, const uint8_t *next, const uint8_t *end, int may_be_zero) {
     size_t marks = 0, zeros = 0;
     for (; masks < next; masks++) {
         marks += txb_masks.count[*masks];
         zeros += *masks == 0;
     }
-    return marks == (size_t)(end - next) && (dense || zeros == 0);
+    return marks == (size_t)(end - next) && (may_be_zero || zeros == 0);
 }
 
 static size_t highest_bit(unsigned mask) {
@@ -62,7 +66,7 @@ static size_t highest_bit(unsigned mask) {
     return bit;
 }
 
-static int tile_is_sound(const Tile *tile, size_t length, int is_key) {
+static int is_valid_tile(const Tile *tile, size_t length, int is_key) {
     if (!marks_exactly(tile->block_mask, tile->group_masks, tile->byte_masks, 1) ||
         !marks_exactly(tile->group_masks, tile->byte_masks, tile->literals, 0) ||
         !marks_exactly(tile->byte_masks, tile->literals, tile->end, 0))
@@ -76,16 +80,19 @@ static int tile_is_sound(const Tile *tile, size_t length, int is_key) {
     return last_mark < length;
 }
 
-int txb_rle_is_sound(const uint8_t *tiles, size_t size, size_t length, int is_key) {
+int txb_rle_check(Workspace *workspace, const Record *record, size_t length) {
+    (void)workspace;
+    const uint8_t *tiles = record->payload;
+    size_t size = record->size;
     for (size_t at = 0; at < length; at += TILE_BYTES) {
         size_t n = smaller(TILE_BYTES, length - at);
-        if (size < TILE_HEADER) return 0;
+        if (size < TILE_HEADER) return TXB_CORRUPT;
         size_t claimed = TILE_HEADER + block_mask_bytes(n) + tiles[0] + load16(tiles + 1) + load16(tiles + 3);
-        if (claimed > size) return 0;
+        if (claimed > size) return TXB_CORRUPT;
         Tile tile = open_tile(tiles, n);
-        if (!tile_is_sound(&tile, n, is_key)) return 0;
+        if (!is_valid_tile(&tile, n, !record->base_at)) return TXB_CORRUPT;
         tiles += claimed;
         size -= claimed;
     }
-    return size == 0;
+    return size == 0 ? 0 : TXB_CORRUPT;
 }

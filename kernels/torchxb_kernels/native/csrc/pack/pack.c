@@ -1,6 +1,6 @@
 /* Copies the stacks and records of a batch into one page, each record once. */
+#include "codec/frame-cache.h"
 #include "pack/pack-walk.h"
-#include "codec/rle.h"
 
 /* Payloads are copied a few records late, so that each can be fetched once its size is known. */
 typedef struct {
@@ -12,11 +12,10 @@ typedef struct {
 enum { COPIES_AHEAD = 8 };
 
 typedef struct {
-    const Isa *isa;
     const Picked *picked;
-    const Gathered *gathered;
     Page *page;
     Moves moves;
+    FrameCache cache;
     Copy copies[COPIES_AHEAD];
     size_t copy_count;
     int status;
@@ -45,33 +44,29 @@ static uint8_t *claim_record(Page *page, int kind, size_t size) {
     return bytes + RECORD_HEADER;
 }
 
-static int decode_record(const Gatherer *g, uint8_t *frame, size_t length, const Record *record) {
-    if (record->kind > KIND_DELTA) return g->gathered->expand(g->gathered->context, frame, length, record);
-    Record key;
-    if (record->key_at) {
-        if (!read_key(g->picked->field, record->key_at, length, &key)) return TXB_CORRUPT;
-        decode_record(g, frame, length, &key);
-    }
-    if (record->kind == KIND_RAW) memcpy(frame, record->payload, length);
-    else txb_rle_decode(g->isa, frame, record->payload, length, record->kind == KIND_KEY);
-    return 0;
+static int decode_record(Gatherer *g, uint8_t *frame, size_t length, const Record *record) {
+    const uint8_t *base = NULL;
+    if (record->base_at && !(base = txb_base_frame(&g->cache, record, length))) return g->cache.status;
+    return txb_kinds[record->kind].decode(&g->cache.workspace, frame, base, record, length);
 }
 
-/* Returns the record's offset in the new page, or 0 after an error. */
-static uint64_t move_record(Gatherer *g, uint64_t from, size_t length, int must_be_key) {
+/* Returns the record's offset in the new page, or 0 after an error. `child` is the record that links
+ * to this one, or null, and `depth` links were followed to get here. */
+static uint64_t move_record(Gatherer *g, uint64_t from, size_t length, const Record *child, int depth) {
     Page *page = g->page;
-    uint64_t to = moved_to(&g->moves, from), key_to = 0;
+    uint64_t to = moved_to(&g->moves, from), base_to = 0;
     if (to && page->cursor - to < MOST_LINK) return to;
     Record record;
-    if (!(must_be_key ? read_key : read_record)(g->picked->field, from, length, &record))
+    const Field *field = g->picked->field;
+    if (!(child ? read_base(field, child, depth, length, &record) : read_record(field, from, length, &record)))
         return fail(g, TXB_CORRUPT);
     int is_kept = is_among(record.kind, g->picked->kinds);
-    if (is_kept && record.key_at && !(key_to = move_record(g, record.key_at, length, 1))) return 0;
+    if (is_kept && record.base_at && !(base_to = move_record(g, record.base_at, length, &record, depth + 1))) return 0;
     to = page->cursor;
     if (is_kept) {
-        size_t link = key_to ? LINK_BYTES : 0;
+        size_t link = base_to ? LINK_BYTES : 0;
         uint8_t *payload = claim_record(page, record.kind, link + record.size);
-        if (payload && link) store32(payload, (uint32_t)(to - key_to));
+        if (payload && link) store32(payload, (uint32_t)(to - base_to));
         if (payload) copy_soon(g, (Copy){payload + link, record.payload, record.size});
     } else {
         uint8_t *frame = claim_record(page, KIND_RAW, length);
@@ -84,8 +79,9 @@ static uint64_t move_stack(Gatherer *g, int64_t ref) {
     const Field *field = g->picked->field;
     Stack stack;
     if (!read_stack(field, ref, &stack)) return fail(g, TXB_CORRUPT);
+    begin_stack(&g->cache, &stack);
     for (size_t f = 0; f < stack.frames; f++)
-        if (stack.at[f] && !(stack.at[f] = move_record(g, stack.at[f], stack.frame_bytes, 0))) return 0;
+        if (stack.at[f] && !(stack.at[f] = move_record(g, stack.at[f], stack.frame_bytes, NULL, 0))) return 0;
     uint64_t to = g->page->cursor;
     uint8_t *bytes = claim(g->page, STACK_HEADER + LINK_BYTES * stack.frames, SLACK);
     if (!bytes) return to;
@@ -96,13 +92,15 @@ static uint64_t move_stack(Gatherer *g, int64_t ref) {
 }
 
 int txb_gather(const Isa *isa, const Picked *picked, Gathered *gathered, Page *page) {
-    Gatherer g = {.isa = isa, .picked = picked, .gathered = gathered, .page = page};
+    Workspace workspace = {.isa = isa, .expand = gathered->expand, .context = gathered->context};
+    Gatherer g = {.picked = picked, .page = page, .cache = {.field = picked->field, .workspace = workspace}};
     for (size_t i = 0; i < picked->items && !g.status; i++) {
         fetch_ahead(picked, i);
         gathered->refs[i] = picked->refs[i] ? (int64_t)move_stack(&g, picked->refs[i]) : 0;
     }
     for (int i = 0; i < COPIES_AHEAD; i++) copy_soon(&g, (Copy){NULL, NULL, 0});
     free(g.moves.slots);
+    txb_free_frames(&g.cache);
     uint8_t *slack = claim(page, SLACK, 0);
     if (slack) memset(slack, 0, SLACK);
     return g.status;

@@ -138,14 +138,25 @@ static PyObject *check(PyObject *module, PyObject *args) {
         return NULL;
     size_t count = elements_from(refs, 0);
     callback.thread = PyEval_SaveThread();
-    ptrdiff_t sound = txb_check(&field, (const int64_t *)refs->data, count, span, txb_expand, &callback);
+    ptrdiff_t valid = txb_check(&field, (const int64_t *)refs->data, count, span, txb_expand, &callback);
     PyEval_RestoreThread(callback.thread);
     if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_ValueError)) return NULL;
-    PyErr_Clear(); /* a damaged record, which the count tells of */
-    return sound < 0 ? txb_raise((int)sound) : PyLong_FromSsize_t(sound);
+    PyErr_Clear(); /* A ValueError means a damaged record, which the result already reports. */
+    return valid < 0 ? txb_raise((int)valid) : PyLong_FromSsize_t(valid);
+}
+
+static PyObject *record_kinds(PyObject *module, PyObject *unused) {
+    PyObject *kinds = PyList_New(KIND_COUNT);
+    for (int kind = 0; kinds && kind < KIND_COUNT; kind++) {
+        const KindInfo *info = &txb_kinds[kind];
+        PyObject *entry = Py_BuildValue("sIi", info->name, info->bases, info->is_tiled);
+        if (!entry || PyList_SetItem(kinds, kind, entry) < 0) Py_CLEAR(kinds);
+    }
+    return kinds ? Py_BuildValue("Ni", kinds, MAX_CHAIN) : NULL;
 }
 
 PyMethodDef txb_decode_methods[] = {
+    {"record_kinds", record_kinds, METH_NOARGS, NULL},
     {"decode", decode, METH_VARARGS, NULL},
     {"check", check, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

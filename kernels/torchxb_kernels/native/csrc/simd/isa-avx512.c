@@ -117,7 +117,7 @@ TARGET ALWAYS_INLINE void emit_part(uint8_t *stack, __m512i line, size_t count, 
     else _mm512_mask_storeu_epi8(stack, _bzhi_u64(~0ull, (unsigned)count), line);
 }
 
-/* Goes by the cache lines of the output, which is the bottleneck: the decoding hides in its waits. */
+/* Works in whole cache lines of the output. Writing them is the bottleneck, and hides the decoding. */
 TARGET static void emit_one(uint8_t *stack, const uint8_t *key, const Tile *tile, size_t length, int streaming) {
     uint64_t marks[TILE_BYTES / 64 + 8];
     const size_t head = smaller(length, (0 - (uintptr_t)stack) % 64), lines = (length - head) / 64;
@@ -139,10 +139,10 @@ TARGET static void emit_one(uint8_t *stack, const uint8_t *key, const Tile *tile
     emit_part(stack + 64 * b, patched(key + 64 * b, &literals, marks[b]), (length - head) % 64, streaming);
 }
 
-TARGET static void emit(uint8_t *stack, uint8_t *twin, uint8_t *key, const Tile *tile, size_t length,
+TARGET static void emit(uint8_t *stack, uint8_t *second_stack, uint8_t *key, const Tile *tile, size_t length,
                         int streaming) {
     emit_one(stack, key, tile, length, streaming);
-    if (twin) emit_one(twin, key, tile, length, streaming);
+    if (second_stack) emit_one(second_stack, key, tile, length, streaming);
 }
 
 const Isa txb_avx512 = {

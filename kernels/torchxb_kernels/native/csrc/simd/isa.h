@@ -14,8 +14,8 @@ typedef struct {
     size_t blocks, groups, bytes;
 } TileParts;
 
-/* Tiles, frames and records are followed by SLACK bytes that these may read; `frame` outputs by
- * SLACK bytes that they may write. `stack` arguments are the caller's own arrays and have none. */
+/* These functions may read SLACK bytes past a tile, a frame or a record, and may write as many past
+ * a `frame` that is their output. A `stack` is the user's own array, so they stay within it. */
 typedef struct {
     const char *name;
     /* Marks the bytes of `frame` that differ from `base`, and those in `forced` of the first 64. */
@@ -36,12 +36,13 @@ typedef struct {
     /* Moves a stack of four single-byte channels on by one step, in one pass: copies `stack` over
      * `last` and its fourth channel to `frame`. Returns whether the other three had shifted. */
     int (*advance_quads)(uint8_t *frame, uint8_t *last, const uint8_t *stack, size_t pixels);
-    /* memcpy past the cache, and the fence that must follow; null where there is no such store. */
+    /* A memcpy that bypasses the cache, and the fence that must follow; null where there is no such store. */
     void (*stream)(uint8_t *stack, const uint8_t *frame, size_t length);
     void (*fence)(void);
-    /* Writes a key with a delta tile over it to a stack, and to its `twin` unless that is null. It
-     * may change the key meanwhile. `streaming` needs `stream`. */
-    void (*emit)(uint8_t *stack, uint8_t *twin, uint8_t *key, const Tile *tile, size_t length, int streaming);
+    /* Writes a key with a delta tile over it to a stack, and to `second_stack` unless that is null.
+     * It may change the key, but restores it. `streaming` needs `stream`. */
+    void (*emit)(uint8_t *stack, uint8_t *second_stack, uint8_t *key, const Tile *tile, size_t length,
+                 int streaming);
 } Isa;
 
 enum { MAX_ISAS = 3 };

@@ -4,7 +4,7 @@
  *   pack8(out, group, mask)        the marked bytes of a group, to the front of out
  *   patch8(group, literals, mask)  literals, to the marked bytes of a group
  *   spread8(group, literals, mask) the same, with zeros in the others
- *   runs64(block, run, masks)      a block of a key, from the run that enters it; returns the last
+ *   runs64(block, run, masks)      a block of a key; `run` points to the literal in force, and the next one is returned
  *   fill64(block, value)           a block of one value
  *   copy_out(stack, frame, length, streaming)
  */
@@ -27,7 +27,7 @@ TARGET static void mark(TileParts *parts, const uint8_t *frame, const uint8_t *b
     uint8_t *group_masks = parts->group_masks, *byte_masks = parts->byte_masks;
     uint8_t *literals = parts->literals;
     for (size_t first = 0; first < blocks; first += 64) {
-        /* Collecting the marked blocks first spares a branch that cannot be predicted. */
+        /* Collecting the marked blocks first avoids a branch that cannot be predicted. */
         uint64_t marked = 0;
         for (size_t b = first; b < smaller(blocks, first + 64); b++)
             marked |= (uint64_t)(marks[b] != 0) << b % 64;
@@ -102,14 +102,14 @@ TARGET static void patch(uint8_t *frame, const Tile *tile, size_t length) {
     patch_groups(frame, groups, list_groups(groups, tile, length), tile, NULL);
 }
 
-/* Patching the key and putting it right again is quicker than patching a copy. */
-TARGET static void emit(uint8_t *stack, uint8_t *twin, uint8_t *key, const Tile *tile, size_t length,
+/* Patching the key and restoring it afterwards is quicker than patching a copy. */
+TARGET static void emit(uint8_t *stack, uint8_t *second_stack, uint8_t *key, const Tile *tile, size_t length,
                         int streaming) {
     uint16_t groups[TILE_BYTES / 8 + 8];
     uint64_t replaced[TILE_BYTES / 8];
     const size_t count = list_groups(groups, tile, length);
     patch_groups(key, groups, count, tile, replaced);
     copy_out(stack, key, length, streaming);
-    if (twin) copy_out(twin, key, length, streaming);
+    if (second_stack) copy_out(second_stack, key, length, streaming);
     for (size_t i = 0; i < count; i++) store64(key + 8 * (size_t)groups[i], replaced[i]);
 }
