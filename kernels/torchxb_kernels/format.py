@@ -20,8 +20,7 @@ class KindInfo(NamedTuple):
     """What the code that walks records knows of a kind. kinds.c has the same table."""
 
     codec: str  # the name of the codec that writes it
-    # The kinds that its base may be of. If there are any, the payload starts with a LINK to the
-    # base, and they include RAW, since a packer decodes a base that its reader cannot.
+    # The kinds that its base may be of. If there are any, the payload starts with a LINK to it.
     bases: tuple[Kind, ...] = ()
     is_tiled: bool = False  # whether the payload is a row of tiles that decode separately
 

@@ -15,8 +15,3 @@ def test_the_tables_in_c_and_python_agree():
 
 def test_the_reference_reads_every_kind():
     assert set(_READERS) == set(Kind)
-
-
-def test_any_base_may_be_raw():
-    """A packer decodes a base that its reader cannot, and stores it raw."""
-    assert all(Kind.RAW in info.bases for info in KINDS.values() if info.bases)

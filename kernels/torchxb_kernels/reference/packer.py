@@ -48,9 +48,10 @@ def gather(
     def move(at: int, length: int) -> int:
         if at in moved and start + len(data) - moved[at] < MOST_LINK:
             return moved[at]
-        record = read_chain(table, at, length)[at]
+        chain = read_chain(table, at, length)
+        record = chain[at]
         kind, payload = record.kind, record.payload.tobytes()
-        if not _is_among(kind, kinds):
+        if not all(_is_among(link.kind, kinds) for link in chain.values()):
             kind, payload = Kind.RAW, decode_frame(table, at, length, expand, {}).tobytes()
         elif record.base_at:
             base_at = move(record.base_at, length)

@@ -204,7 +204,7 @@ static int link_frame(Encoder *e, Stream *s, Link *link) {
 static uint8_t *gather_frame(const Encoder *e, uint8_t *out, const uint8_t *from, size_t dim) {
     const Split *split = &e->config.split;
     if (dim + 1 == split->dims) {
-        e->config.isa->gather(out, from, split->extents[dim], split->chunk, split->strides[dim]);
+        e->config.isa->deinterleave(out, from, split->extents[dim], split->chunk, split->strides[dim]);
         return out + split->extents[dim] * split->chunk;
     }
     for (size_t i = 0; i < split->extents[dim]; i++)

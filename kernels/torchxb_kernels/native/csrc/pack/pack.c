@@ -50,18 +50,17 @@ static int decode_record(Gatherer *g, uint8_t *frame, size_t length, const Recor
     return txb_kinds[record->kind].decode(&g->cache.workspace, frame, base, record, length);
 }
 
-/* Returns the record's offset in the new page, or 0 after an error. `child` is the record that links
- * to this one, or null, and `depth` links were followed to get here. */
-static uint64_t move_record(Gatherer *g, uint64_t from, size_t length, const Record *child, int depth) {
+/* Returns the record's offset in the new page, or 0 after an error. */
+static uint64_t move_record(Gatherer *g, uint64_t from, size_t length) {
     Page *page = g->page;
     uint64_t to = moved_to(&g->moves, from), base_to = 0;
     if (to && page->cursor - to < MOST_LINK) return to;
-    Record record;
-    const Field *field = g->picked->field;
-    if (!(child ? read_base(field, child, depth, length, &record) : read_record(field, from, length, &record)))
-        return fail(g, TXB_CORRUPT);
-    int is_kept = is_among(record.kind, g->picked->kinds);
-    if (is_kept && record.base_at && !(base_to = move_record(g, record.base_at, length, &record, depth + 1))) return 0;
+    Chain chain;
+    if (!read_chain(g->picked->field, from, length, &chain)) return fail(g, TXB_CORRUPT);
+    const Record record = chain.records[0];
+    int is_kept = 1; /* It is stored raw unless the reader takes every record of its chain. */
+    for (int i = 0; i < chain.count; i++) is_kept &= is_among(chain.records[i].kind, g->picked->kinds);
+    if (is_kept && record.base_at && !(base_to = move_record(g, record.base_at, length))) return 0;
     to = page->cursor;
     if (is_kept) {
         size_t link = base_to ? LINK_BYTES : 0;
@@ -81,7 +80,7 @@ static uint64_t move_stack(Gatherer *g, int64_t ref) {
     if (!read_stack(field, ref, &stack)) return fail(g, TXB_CORRUPT);
     begin_stack(&g->cache, &stack);
     for (size_t f = 0; f < stack.frames; f++)
-        if (stack.at[f] && !(stack.at[f] = move_record(g, stack.at[f], stack.frame_bytes, NULL, 0))) return 0;
+        if (stack.at[f] && !(stack.at[f] = move_record(g, stack.at[f], stack.frame_bytes))) return 0;
     uint64_t to = g->page->cursor;
     uint8_t *bytes = claim(g->page, STACK_HEADER + LINK_BYTES * stack.frames, SLACK);
     if (!bytes) return to;

@@ -72,7 +72,7 @@ TARGET ALWAYS_INLINE void copy_out(uint8_t *stack, const uint8_t *frame, size_t 
 #include "simd/loops-stack.h"
 
 const Isa txb_avx2 = {
-    "avx2", mark, fill_runs, patch, equal_under_mask, gather, interleave, advance_quads,
+    "avx2", mark, fill_runs, patch, equal_under_mask, deinterleave, interleave, advance_quads,
     stream, fence, emit,
 };
 #endif

@@ -47,7 +47,7 @@ ALWAYS_INLINE void fill64(uint8_t *block, uint8_t value) { memset(block, value, 
 #include "simd/loops-stack.h"
 
 const Isa txb_neon = {
-    "neon", mark, fill_runs, patch, equal_under_mask, gather, interleave, advance_quads,
+    "neon", mark, fill_runs, patch, equal_under_mask, deinterleave, interleave, advance_quads,
     NULL,   NULL, emit,
 };
 #endif

@@ -29,7 +29,7 @@ typedef struct {
     int (*equal_under_mask)(const uint8_t *a, const uint8_t *b, size_t length, const uint8_t *mask,
                             size_t mask_length);
     /* Copies `count` chunks that lie `stride` apart in a stack to consecutive bytes. */
-    void (*gather)(uint8_t *frame, const uint8_t *stack, size_t count, size_t chunk, size_t stride);
+    void (*deinterleave)(uint8_t *frame, const uint8_t *stack, size_t count, size_t chunk, size_t stride);
     /* Writes `count` chunks of each frame to a stack, the frames taking turns. */
     void (*interleave)(uint8_t *stack, const uint8_t *const *frames, size_t frame_count,
                        size_t count, size_t chunk);

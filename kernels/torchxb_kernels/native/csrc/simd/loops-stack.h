@@ -13,26 +13,26 @@ TARGET static int equal_under_mask(const uint8_t *a, const uint8_t *b, size_t le
 }
 
 /* Inlined with constant sizes, the copies below become moves and shuffles. */
-TARGET ALWAYS_INLINE void gather_as(uint8_t *restrict frame, const uint8_t *restrict stack,
-                                    size_t count, size_t chunk, size_t stride) {
+TARGET ALWAYS_INLINE void deinterleave_as(uint8_t *restrict frame, const uint8_t *restrict stack,
+                                          size_t count, size_t chunk, size_t stride) {
     for (size_t i = 0; i < count; i++) memcpy(frame + i * chunk, stack + i * stride, chunk);
 }
 
-TARGET ALWAYS_INLINE void gather_bytes(uint8_t *restrict frame, const uint8_t *restrict stack,
-                                       size_t count, size_t stride) {
+TARGET ALWAYS_INLINE void deinterleave_bytes(uint8_t *restrict frame, const uint8_t *restrict stack,
+                                             size_t count, size_t stride) {
     for (size_t i = 0; i < count; i++) frame[i] = stack[i * stride];
 }
 
-TARGET static void gather(uint8_t *frame, const uint8_t *stack, size_t count, size_t chunk,
-                          size_t stride) {
-    if (chunk == 1 && stride == 2) gather_bytes(frame, stack, count, 2);
-    else if (chunk == 1 && stride == 3) gather_bytes(frame, stack, count, 3);
-    else if (chunk == 1 && stride == 4) gather_bytes(frame, stack, count, 4);
-    else if (chunk == 1) gather_bytes(frame, stack, count, stride);
-    else if (chunk == 2) gather_as(frame, stack, count, 2, stride);
-    else if (chunk == 3) gather_as(frame, stack, count, 3, stride);
-    else if (chunk == 4) gather_as(frame, stack, count, 4, stride);
-    else gather_as(frame, stack, count, chunk, stride);
+TARGET static void deinterleave(uint8_t *frame, const uint8_t *stack, size_t count, size_t chunk,
+                                size_t stride) {
+    if (chunk == 1 && stride == 2) deinterleave_bytes(frame, stack, count, 2);
+    else if (chunk == 1 && stride == 3) deinterleave_bytes(frame, stack, count, 3);
+    else if (chunk == 1 && stride == 4) deinterleave_bytes(frame, stack, count, 4);
+    else if (chunk == 1) deinterleave_bytes(frame, stack, count, stride);
+    else if (chunk == 2) deinterleave_as(frame, stack, count, 2, stride);
+    else if (chunk == 3) deinterleave_as(frame, stack, count, 3, stride);
+    else if (chunk == 4) deinterleave_as(frame, stack, count, 4, stride);
+    else deinterleave_as(frame, stack, count, chunk, stride);
 }
 
 TARGET ALWAYS_INLINE void interleave_as(uint8_t *restrict stack, const uint8_t *const *frames,
