@@ -16,6 +16,8 @@ Refs: TypeAlias = NDArray[np.int64]  # offsets of stacks; 0 is an observation of
 Rows: TypeAlias = int | slice | NDArray[np.int64]  # an array names no row twice
 # A bit for each column that is a field's references; `put`'s arguments; and each item's stream.
 Write: TypeAlias = tuple[int, list[Array], list[Any], Rows, int, Refs]
+# (target, key, value): a string key sets an attribute of the target, and any other sets an item.
+Assignment: TypeAlias = tuple[Any, Any, Any]
 Compress: TypeAlias = Callable[[bytes], bytes]
 Expand: TypeAlias = Callable[[int, bytes, int], bytes]  # kind, payload, frame bytes
 

@@ -8,6 +8,7 @@ A sample is `take`, which picks items and decodes nothing, and then `tensors`.
 """
 
 import operator
+import threading
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -30,7 +31,8 @@ from torchxb._delivery.delivery import Delivery
 from torchxb._delivery.outputs import Outputs
 from torchxb._store.budget import Budget
 from torchxb._store.ranges import ADD, DECODE, GATHER, profiler
-from torchxb_kernels.interface import Array, Block, Refs, Rows
+from torchxb._store.transfer import Receiver
+from torchxb_kernels.interface import Array, Assignment, Block, Refs, Rows
 
 _COMPRESS_FROM_BYTES = 256  # below this an item needs a fast gather, not a codec
 # `auto` only shares vectors of floats. On Humanoid's, rle saves a fifth and doubles the time.
@@ -63,7 +65,7 @@ class _Row(NamedTuple):
 
 
 class Store:
-    """Fronts hold `guard.lock` around each call, and around their own cursor with it."""
+    """One buffer's fields, budget and way to the device."""
 
     def __init__(
         self, options: Options, device: torch.device | None, in_epochs: bool = False
@@ -77,10 +79,17 @@ class Store:
         self.guard = Guard()
         self.outputs = Outputs(self.kernels)
         self.delivery = Delivery(options, device, self.outputs, self.guard, in_epochs)
+        self.draw = self.kernels.draw  # `RandomState(bits).randint(0, bound, count)`
+        self._receivers: dict[Field, Receiver] = {}
         self._budget = Budget(options.byte_limit)
         self._fields: dict[str, Field] = {}
         self._row = _Row.of([])
         self._is_plain = False  # once it is, a write is no more than an assignment
+
+    @property
+    def lock(self) -> threading.RLock:
+        """A buffer holds this from reading its cursor until its write or its sample is done."""
+        return self.guard.lock
 
     def set_budget(self, max_bytes: float | None) -> None:
         with self.guard.lock:
@@ -121,15 +130,48 @@ class Store:
         at: Rows,
         streams: Refs,
         wrapped: bool,
+        then: Sequence[Assignment] = (),
     ) -> None:
         """Does `column[at] = value` for all columns, or raises and changes nothing.
 
         Item `i` of those written, in C order, continues stream `streams[i]`. Columns that share
         frames are compared in the order given. Unless `wrapped`, the rows after `at` are unused.
-        The value of compressed columns may also be one `Block`, made for their pages' head.
+        `then` moves the buffer's cursor along with the rows.
         """
+        self._write_rows(spec, columns, values, at, streams, wrapped)
+        for target, key, value in then:
+            (setattr if isinstance(key, str) else operator.setitem)(target, key, value)
+
+    def receive(
+        self,
+        spec: RowSpec,
+        columns: list[Any],
+        values: list[Any],
+        at: Refs,
+        wrapped: bool,
+        then: Sequence[Assignment] = (),
+    ) -> None:
+        """Like `write`, for the values that `Sender.encode` made in another process."""
+        values = values.copy()
+        for field, members in by_field(columns).items():
+            if field not in self._receivers:
+                self._receivers[field] = Receiver(field)
+            block = self._receivers[field].receive(values[members[0]])
+            for c in members:
+                values[c] = block
+        self.write(spec, columns, values, at, np.zeros_like(at), wrapped, then)
+
+    def _write_rows(
+        self,
+        spec: RowSpec,
+        columns: list[Any],
+        values: list[Any],
+        at: Rows,
+        streams: Refs,
+        wrapped: bool,
+    ) -> None:
         if profiler._is_profiler_enabled and ADD.is_closed:
-            ADD.around(self.write, spec, columns, values, at, streams, wrapped)
+            ADD.around(self._write_rows, spec, columns, values, at, streams, wrapped)
             return
         kernels = self.kernels
         if self._is_plain and kernels.put(columns, values, at, spec.any_shape):
@@ -213,6 +255,11 @@ class Store:
             return DECODE.around(self.tensors, batch, device)
         return self.delivery.tensors(batch, device)
 
+    def mask_out(self, values: Array, flags: Array) -> None:
+        """`values *= 1 - flags`, in place."""
+        if not self.kernels.mask_out(values, flags):
+            values *= 1 - flags
+
     def stats(
         self,
         columns: Sequence[Column],
@@ -250,19 +297,23 @@ class Store:
         return FieldStats(codecs, self.delivery.backend(column._field, device, codecs))
 
 
-class Front:
-    """What every buffer on a store of its own offers."""
+class StoreOwner:
+    """A base class for the buffers that have a store of their own."""
 
     __slots__ = ()
     _store: Store
 
     @property
     def max_bytes(self) -> int | None:
+        """The memory budget, or None for no limit. It can be assigned at any time."""
         return self._store.options.byte_limit
 
     @max_bytes.setter
     def max_bytes(self, max_bytes: float | None) -> None:
         self._store.set_budget(max_bytes)
+
+
+Front = StoreOwner
 
 
 def _end(at: Rows, length: int) -> int:

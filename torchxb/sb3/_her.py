@@ -91,7 +91,7 @@ class HerReplayBuffer(DictReplayBuffer, her.HerReplayBuffer):
             setattr(self, name, np.zeros((self.buffer_size, self.n_envs), np.int64))
 
     def __getstate__(self) -> dict[str, Any]:
-        with self._store.guard.lock:
+        with self._store.lock:
             state = super().__getstate__()
             state["attributes"] |= self._arguments()
             return state | {
@@ -140,7 +140,7 @@ class HerReplayBuffer(DictReplayBuffer, her.HerReplayBuffer):
         if self.copy_info_dict:
             copies = np.empty(self.n_envs, object)
             copies[:] = deepcopy(infos)
-        with self._store.guard.lock:
+        with self._store.lock:
             row, starts = self.pos, self._current_ep_start.copy()
             old = self.ep_length[row].nonzero()[0]
             ends = [(e, self.ep_start[row, e] + self.ep_length[row, e]) for e in old]
@@ -165,18 +165,18 @@ class HerReplayBuffer(DictReplayBuffer, her.HerReplayBuffer):
                 self._compute_episode_length(int(e))
 
     def reset(self) -> None:
-        with self._store.guard.lock:
+        with self._store.lock:
             self.ep_length[:] = self._current_ep_start[:] = 0
             super().reset()
 
     def truncate_last_trajectory(self) -> None:
         """Ends each unfinished episode as a time limit would, so that it can be sampled."""
-        with self._store.guard.lock:
+        with self._store.lock:
             super().truncate_last_trajectory()
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         """Real transitions and then relabelled ones, using `np.random` exactly as SB3 does."""
-        with self._store.guard.lock:
+        with self._store.lock:
             if _overrides_sampling(type(self)):
                 return her.HerReplayBuffer.sample(self, batch_size, env)
             virtual = int(self.her_ratio * batch_size)

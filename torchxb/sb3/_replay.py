@@ -94,7 +94,7 @@ class ReplayBuffer(SavedBuffer, buffers.ReplayBuffer):
             values[:2] = self._dict_values(obs) + self._dict_values(next_obs)
         columns += self.actions, self.rewards, self.dones, self.timeouts
         store = self._store
-        with store.guard.lock:
+        with store.lock:
             try:
                 store.write(self._row, columns, values, self.pos, self._streams, self.full)
             except ValueError as error:
@@ -112,14 +112,14 @@ class ReplayBuffer(SavedBuffer, buffers.ReplayBuffer):
                 self.pos += 1
 
     def reset(self) -> None:
-        with self._store.guard.lock:
+        with self._store.lock:
             super().reset()
             if self._store.options.max_bytes is not None:  # SB3 leaves the old rows in place
                 self._allocate(self.actions.dtype)
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         """Draws transitions with replacement, using `np.random` exactly as SB3 does."""
-        with self._store.guard.lock:
+        with self._store.lock:
             return self._get_samples(self._draw_rows(batch_size), env=env)
 
     def _draw_rows(self, batch_size: int) -> Array:
@@ -141,7 +141,7 @@ class ReplayBuffer(SavedBuffer, buffers.ReplayBuffer):
     def _randint(self, bound: int, count: int) -> Array:
         """`np.random.randint(0, bound, count)`, sooner."""
         bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
-        return self._store.kernels.draw(bits, bound, count)
+        return self._store.draw(bits, bound, count)
 
     def _get_samples(self, batch_inds: Array, env: VecNormalize | None = None) -> Any:
         if self.n_steps != 1:
@@ -149,16 +149,15 @@ class ReplayBuffer(SavedBuffer, buffers.ReplayBuffer):
         index = batch_inds, self._randint(self.n_envs, len(batch_inds))
         columns = self._observation_columns()
         columns += self.actions, self.rewards, self.dones, self.timeouts
-        with self._store.guard.lock:
+        with self._store.lock:
             *observed, actions, rewards, dones, timeouts = self._store.take(columns, index)
-            if not self._store.kernels.mask_out(dones, timeouts):
-                dones *= 1 - timeouts  # a time limit is not the end of the task
+            self._store.mask_out(dones, timeouts)  # a time limit is not the end of the task
             return self._to_samples(observed, actions, dones, rewards, env)
 
     def _n_step_samples(self, rows: Array, env: VecNormalize | None) -> Any:
         n_steps, size, take = self.n_steps, self.buffer_size, self._store.take
         envs = self._randint(self.n_envs, len(rows))
-        with self._store.guard.lock:
+        with self._store.lock:
             *observed, actions = take(
                 [*self._unnest(self.observations), self.actions], (rows, envs)
             )

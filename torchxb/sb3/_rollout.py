@@ -11,6 +11,7 @@ from stable_baselines3.common.type_aliases import DictRolloutBufferSamples, Roll
 from stable_baselines3.common.vec_env import VecNormalize
 
 from torchxb._core.array import Column, CompressedArray
+from torchxb._core.backends import host_kernels
 from torchxb._core.options import Backend, Options, Storage
 from torchxb._core.values import as_array
 from torchxb.sb3._base import CompressedBuffer
@@ -60,7 +61,7 @@ class RolloutBuffer(CompressedBuffer, buffers.RolloutBuffer):
         self.reset()
 
     def reset(self) -> None:
-        with self._store.guard.lock:
+        with self._store.lock:
             buffers.BaseBuffer.reset(self)
             self._attach(self._store)  # `buffer_size` and `n_envs` may have been assigned
             self._allocate(self.action_space.dtype)
@@ -78,7 +79,7 @@ class RolloutBuffer(CompressedBuffer, buffers.RolloutBuffer):
         """Takes a value for each name in _ADDED."""
         values = self._dict_values(obs) if self._is_dict else [obs]
         values += action, reward, start, as_array(value).ravel(), as_array(log_prob), *more
-        with self._store.guard.lock:
+        with self._store.lock:
             if self.pos >= self.buffer_size or self.generator_ready:
                 raise IndexError(
                     f"index {self.pos} is out of bounds for axis 0 with size {self.buffer_size}: "
@@ -97,7 +98,8 @@ class RolloutBuffer(CompressedBuffer, buffers.RolloutBuffer):
         last = last_values.numpy(force=True).ravel(), dones.astype(np.float32)
         returns = np.empty_like(self.advantages)
         # With a NumPy scalar for either, SB3's arithmetic is not all in float32.
-        if {type(self.gamma), type(self.gae_lambda)} <= {int, float} and self._store.kernels.gae(
+        gae = host_kernels(self._store.options.backend).gae
+        if {type(self.gamma), type(self.gae_lambda)} <= {int, float} and gae(
             *rollout, *last, self.gamma, self.gae_lambda, self.advantages, returns
         ):
             self.returns = returns
@@ -132,14 +134,14 @@ class RolloutBuffer(CompressedBuffer, buffers.RolloutBuffer):
         return [slice(start, start + step) for start in range(0, count, step)]
 
     def _flatten(self) -> None:
-        with self._store.guard.lock:
+        with self._store.lock:
             if not self.generator_ready:
                 flat = {n: self.swap_and_flatten(self._rows_first(n)) for n in self._SAMPLED}
                 observed = list(map(self.swap_and_flatten, self._unnest(self.observations)))
                 self.__dict__.update(flat, observations=self._nest(observed), generator_ready=True)
 
     def _get_samples(self, batch_inds: Array, env: VecNormalize | None = None) -> Any:
-        with self._store.guard.lock:
+        with self._store.lock:
             observed, (actions, *scalars) = self._take(self._SAMPLED, batch_inds)
             small = [actions.astype(np.float32, copy=False), *[one.ravel() for one in scalars]]
             batch = self._nested_tensors(observed, small)

@@ -10,8 +10,7 @@ from oracle import assert_same_bits
 from torchxb._core.codecs import expand
 from torchxb._core.field import FieldSpec
 from torchxb._core.options import Options
-from torchxb._store import parcel as _parcel
-from torchxb._store.parcel import Receiver, gather
+from torchxb._store import transfer
 from torchxb._store.store import RowSpec, Store
 from toys import noise, sprite_stacks
 
@@ -23,36 +22,32 @@ def new_columns(shape, capacity, streams, **options):
 
 
 class Sender:
-    def __init__(self, name, stacks, **options):
-        self.name, self.stacks, self.time = name, stacks, 0
-        self.field = new_columns(stacks.shape[1:], 1, 1, **options)[1][0]._field
+    def __init__(self, stacks, **options):
+        self.stacks, self.time = stacks, 0
+        self.sender = transfer.Sender(new_columns(stacks.shape[1:], 1, 1, **options)[1])
 
     def send(self, count):
         steps = self.stacks[self.time : self.time + count + 1]
         self.time += count
-        block = self.field.encode([steps[:-1], steps[1:]], np.zeros(count, np.int64))
-        self.field.commit(block)
-        parcel = pickle.loads(pickle.dumps(gather(self.field.pages, block.refs)))
-        for refs in block.refs:
-            self.field.pages.release(refs)
-        return parcel, np.stack([steps[:-1], steps[1:]])
+        values = self.sender.encode([steps[:-1], steps[1:]], np.zeros(count, np.int64))
+        return pickle.loads(pickle.dumps(values)), np.stack([steps[:-1], steps[1:]])
 
 
 class Ring:
     def __init__(self, shape, capacity, streams=2, **options):
         self.store, self.columns = new_columns(shape, capacity, streams, **options)
         self.field = self.columns[0]._field
-        self.receiver, self.count = Receiver(self.field), 0
+        self.receiver, self.count = transfer.Receiver(self.field), 0
+        self.store._receivers[self.field] = self.receiver
         self.expected = np.zeros((2, capacity, *shape), np.uint8)
 
     def take(self, sender, count):
-        parcel, items = sender.send(count)
-        block = self.receiver.receive(sender.name, parcel)
+        values, items = sender.send(count)
         rows = (self.count + np.arange(count)) % len(self.columns[0])
-        self.store.write(RowSpec("ab"), self.columns, [block] * 2, rows, rows, True)
+        self.store.receive(RowSpec("ab"), self.columns, values, rows, True)
         self.expected[:, rows], self.count = items, self.count + count
 
-    def assert_sound(self):
+    def assert_valid(self):
         pages = self.field.pages
         span = pages.geometry.span_pages * pages.page_bytes
         for column, expected in zip(self.columns, self.expected, strict=True):
@@ -70,52 +65,52 @@ def film(seed, count=400):
 
 @pytest.mark.parametrize("codec", ["auto", "none", "rle", "lz4", "zstd", "gzip/1"])
 def test_interleaved_senders_stay_exact_and_within_the_span(codec):
-    senders = [Sender(b"%d" % n, film(n), codec=codec) for n in range(4)]
+    senders = [Sender(film(n), codec=codec) for n in range(4)]
     ring, rng = Ring((4, 84, 84), 70), np.random.default_rng(0)
     while ready := [sender for sender in senders if sender.time < 360]:
         ring.take(ready[rng.integers(len(ready))], rng.choice([1, 1, 2, 7, 33]))
-        ring.assert_sound()
+        ring.assert_valid()
     assert min(ring.field.pages.table.pages) > 5, "old pages should have gone"
 
 
 def test_a_silent_sender_s_frames_are_copied_again_once_their_pages_have_gone(backend):
-    quiet = Sender(b"quiet", sprite_stacks(20), backend=backend)
-    loud = Sender(b"loud", noise(101, 4, 84, 84), codec="none")
+    quiet = Sender(sprite_stacks(20), backend=backend)
+    loud = Sender(noise(101, 4, 84, 84), codec="none")
     ring = Ring((4, 84, 84), 8, backend=backend)
     ring.take(quiet, 5)
     for _ in range(20):
         ring.take(loud, 5)
     assert 1 not in ring.field.pages.table.pages
     ring.take(quiet, 5)
-    ring.assert_sound()
+    ring.assert_valid()
 
 
-def test_any_receiver_can_take_any_parcel():
-    sender = Sender(b"", film(0))
+def test_any_receiver_can_take_any_batch():
+    sender = Sender(film(0))
     rings = [Ring((4, 84, 84), 50) for _ in range(3)]
     for turn in range(130):
         rings[turn % 3].take(sender, 3)
     for ring in rings:
-        ring.assert_sound()
+        ring.assert_valid()
 
 
 def test_a_block_that_was_not_committed_is_not_linked_to():
-    sender, ring = Sender(b"", sprite_stacks(20)), Ring((4, 84, 84), 10)
-    ring.receiver.receive(sender.name, sender.send(5)[0])
+    sender, ring = Sender(sprite_stacks(20)), Ring((4, 84, 84), 10)
+    ring.receiver.receive(sender.send(5)[0][0])
     ring.take(sender, 5)
-    ring.assert_sound()
+    ring.assert_valid()
 
 
 def test_single_items_from_many_senders_take_the_memory_of_one_batch_each(monkeypatch):
-    monkeypatch.setattr(_parcel, "_PIECES_REMEMBERED", 200)
+    monkeypatch.setattr(transfer, "_PIECES_REMEMBERED", 200)
     held = []
     for count in 1, 200:
-        senders = [Sender(b"%d" % n, sprite_stacks(201, seed=n)) for n in range(8)]
+        senders = [Sender(sprite_stacks(201, seed=n)) for n in range(8)]
         ring = Ring((4, 84, 84), 1600)
         for _ in range(200 // count):
             for sender in senders:
                 ring.take(sender, count)
-        ring.assert_sound()
+        ring.assert_valid()
         held.append(ring.field.pages.held_bytes)
         if count == 1:
             assert len(ring.receiver._recent) + len(ring.receiver._earlier) < 450
