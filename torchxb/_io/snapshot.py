@@ -5,7 +5,7 @@ docs/format.md has the keys.
 
 from collections.abc import Mapping
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -78,18 +78,31 @@ def read_file(path: FilePath, kind: str) -> dict[str, Any]:
     return state
 
 
-def check_like(loaded: Mapping[str, Column], fresh: Mapping[str, Column]) -> None:
-    """Raises ValueError unless the columns that were loaded can stand in for new ones."""
-    if loaded.keys() != fresh.keys():
-        raise ValueError(f"it has the columns {list(loaded)}, and should have {list(fresh)}")
-    for name, column in fresh.items():
-        if _form(loaded[name]) != _form(column):
-            raise ValueError(f"the column {name!r} does not fit the description of the buffer")
+class ColumnForm(NamedTuple):
+    """What a loaded column must be like. An `item` or a `dtype` of None allows any."""
+
+    rows: tuple[int, ...]
+    item: tuple[int, ...] | None
+    dtype: np.dtype[Any] | None
+    field: str | None = None  # If the column may be compressed, the name of its field.
 
 
-def _form(column: Column) -> tuple[Any, ...]:
-    spec = column._field.spec if isinstance(column, CompressedArray) else None
-    return column.shape, column.dtype, spec
+def check_columns(
+    loaded: Mapping[Any, Column], forms: Mapping[Any, ColumnForm], streams: int
+) -> None:
+    """Raises ValueError unless the loaded columns are exactly those that `forms` describes."""
+    if loaded.keys() != forms.keys():
+        raise ValueError(f"it has the columns {list(loaded)}, and should have {list(forms)}")
+    for name, (rows, item, dtype, field) in forms.items():
+        column = loaded[name]
+        fits = column.shape[: len(rows)] == rows and item in (None, column.shape[len(rows) :])
+        if isinstance(column, CompressedArray):
+            spec = column._field.spec
+            fits &= (column._refs.shape, spec.name, spec.streams) == (rows, field, streams)
+        if not fits or (dtype is not None and dtype != column.dtype):
+            raise ValueError(
+                f"the column {name!r}, of shape {column.shape}, does not fit the buffer"
+            )
 
 
 def _store_for(options: Options, in_epochs: bool) -> Store:

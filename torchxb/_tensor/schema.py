@@ -6,9 +6,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 
-from torchxb._core.array import Column, CompressedArray
+from torchxb._core.array import Column
 from torchxb._core.field import FieldSpec
 from torchxb._core.values import as_array
+from torchxb._io.snapshot import ColumnForm, check_columns
 from torchxb._store.store import RowSpec, Store
 from torchxb_kernels.interface import Array
 
@@ -124,15 +125,13 @@ class Schema:
         self, loaded: Mapping[str, Column], capacity: int, streams: int
     ) -> list[Column]:
         """Raises ValueError unless these can stand in for new ones."""
-        if loaded.keys() != set(self.names):
-            raise ValueError(f"it has the columns {list(loaded)}, and should have {self.names}")
-        columns = [loaded[name] for name in self.names]
-        for spec, group in zip(self.field_specs(capacity, streams), self.groups, strict=True):
-            for column in (columns[c] for c in group):
-                fits = (column.shape, column.dtype) == ((capacity, *spec.shape), spec.dtype)
-                if not fits or (isinstance(column, CompressedArray) and column._field.spec != spec):
-                    raise ValueError(f"the column {spec.name!r} does not fit its description")
-        return columns
+        forms = {
+            self.names[c]: ColumnForm((capacity,), spec.shape, spec.dtype, spec.name)
+            for spec, group in zip(self.field_specs(capacity, streams), self.groups, strict=True)
+            for c in group
+        }
+        check_columns(loaded, forms, streams)
+        return [loaded[name] for name in self.names]
 
     def flatten(self, item: Any, is_batch: bool) -> list[Array]:
         """An array for each column, in its stored dtype. They may be the caller's own."""

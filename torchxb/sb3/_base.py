@@ -14,6 +14,7 @@ from torchxb._core.options import Options
 from torchxb._core.stats import Stats
 from torchxb._io import snapshot
 from torchxb._io.archive import refusing_damage
+from torchxb._io.snapshot import ColumnForm
 from torchxb._store.store import Front, RowSpec, Store
 
 _ONLY_FIELD = "observations"
@@ -104,27 +105,27 @@ class CompressedBuffer(Front, BaseBuffer):
             self._check_columns()
 
     def _check_columns(self) -> None:
-        """Raises unless each loaded column is there, and fits the spaces and the capacity."""
-        known = {"actions": (self.action_dim,), "dones": (), "timeouts": ()}
-        shapes = list(map(known.get, self._SMALL))
-        columns = list(map(self._rows_first, self._SMALL))
+        """Raises unless each unpickled column is there, and fits the spaces and the capacity."""
+        items = {"actions": (self.action_dim,), "dones": (), "timeouts": ()}
+        columns = {name: self._rows_first(name) for name in self._SMALL}
+        forms = {name: self._form_of(columns[name], items.get(name)) for name in self._SMALL}
         for name in self._OBSERVATIONS:
-            shapes += self._unnest(self.obs_shape)
-            columns += self._unnest(getattr(self, name))
-        for column, shape in zip(columns, shapes, strict=True):
-            if not self._fits(column, shape):
-                raise ValueError(f"a column of shape {column.shape} does not fit this buffer")
+            members = self._unnest(getattr(self, name)), self._unnest(self.obs_shape)
+            for key, column, item in zip(self._spaces, *members, strict=True):
+                columns[f"{name}/{key}"] = column
+                forms[f"{name}/{key}"] = self._form_of(column, item)
+        snapshot.check_columns(columns, forms, self.n_envs)
 
-    def _fits(self, column: Column, item: tuple[int, ...] | None) -> bool:
-        """Spare rows are allowed, since people lower `buffer_size` on a buffer that they have."""
-        rows, *rest = column.shape
-        if type(column) is CompressedArray and column._field.spec.streams != self.n_envs:
-            return False
-        if rows >= self.buffer_size and rest[:1] == [self.n_envs] and item in (None, (*rest[1:],)):
-            return True
-        # `get` flattens a rollout, and gives scalars an axis as it does.
-        is_flat = self._IN_EPOCHS and rows == self.buffer_size * self.n_envs
-        return is_flat and (item is None or (item or (1,)) == (*rest,))
+    def _form_of(self, column: Column, item: tuple[int, ...] | None) -> ColumnForm:
+        """A pickle may hold arrays that the user has replaced, so any dtype and field will do."""
+        field = column._field.spec.name if isinstance(column, CompressedArray) else None
+        # Spare rows are allowed, since people lower `buffer_size` on a buffer that they have.
+        rows = max(len(column), self.buffer_size), self.n_envs
+        is_flat = self._IN_EPOCHS and len(column) == self.buffer_size * self.n_envs
+        if is_flat and column.shape != rows + (column.shape[2:] if item is None else item):
+            # A rollout's `get` has merged the first two axes, and given scalars an axis.
+            return ColumnForm((len(column),), (1,) if item == () else item, None, field)
+        return ColumnForm(rows, item, None, field)
 
     def _rows_first(self, name: str) -> Any:
         """A small column, with the axes of steps and environments before any other."""

@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from stable_baselines3.common.utils import get_device
 
-from torchxb._core.array import Column
+from torchxb._core.array import Column, CompressedArray
 from torchxb._core.options import OptionValues
 from torchxb._io import archive, snapshot
 from torchxb._io.archive import FilePath, refusing_damage
+from torchxb._io.snapshot import ColumnForm
 from torchxb.sb3 import _convert
 from torchxb.sb3._base import CompressedBuffer
 from torchxb.sb3._spaces import dump_space, element_count, load_space
@@ -117,7 +118,11 @@ class SavedBuffer(CompressedBuffer):
         arguments["buffer_size"] = state["buffer_size"] * state["n_envs"]
         arguments |= {"n_envs": state["n_envs"], "device": "cpu", "backend": "numpy"}
         buffer = cls(**arguments, **cls._UNSAVED)
-        snapshot.check_like(columns, buffer._saved_columns())
+        forms = {}
+        for name, column in buffer._saved_columns().items():
+            field = column._field.spec.name if isinstance(column, CompressedArray) else None
+            forms[name] = ColumnForm(column.shape[:2], column.shape[2:], column.dtype, field)
+        snapshot.check_columns(columns, forms, buffer.n_envs)
         return buffer
 
     def _arguments(self) -> dict[str, Any]:
