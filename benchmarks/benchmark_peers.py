@@ -111,7 +111,7 @@ def floor(buffer: Any, size: int) -> Callable[[], Any]:
     raw = torchxb.TensorBuffer(1, codec="none")
     raw.add(dict.fromkeys(("obs", "next_obs"), space.sample()))
     store, rows = raw._store, np.zeros(size, np.int64)
-    return lambda: store.decode(store.take(raw._columns, (rows,)))
+    return lambda: store.decode(store.take(raw._ring.table.columns, (rows,)))
 
 
 def time_samples(buffers: dict[str, Any], slow: list[str], size: int) -> dict[str, float]:

@@ -61,16 +61,16 @@ class PlainBuffer:
 
 def wire_bytes(buffer: Any, action: Callable[[], Any]) -> int:
     """The pickled arguments and replies of all the calls to shards that `action` makes."""
-    fleet, sizes = buffer._fleet, []
+    pool, sizes = buffer._pool, []
 
     def counting_call(*arguments: Any) -> Any:
-        call = type(fleet).call(fleet, *arguments)
+        call = type(pool).call(pool, *arguments)
         sizes.append(len(pickle.dumps((arguments, call.reply.result()), 5)))
         return call
 
-    fleet.call = counting_call
+    pool.call = counting_call
     action()
-    del fleet.call
+    del pool.call
     return sum(sizes)
 
 

@@ -45,7 +45,7 @@ def items(pipeline, options):
             buffer.add({"x": obs[0], "n": np.array(step), "next_x": next_obs[0]})
         else:
             buffer.extend({"x": obs, "n": np.array([step]), "next_x": next_obs})
-    return buffer._columns[:2]
+    return buffer._ring.table.columns[:2]
 
 
 @pytest.mark.parametrize("fill", [replay, items])

@@ -163,7 +163,7 @@ def test_the_machine_notices_staging_that_is_reused_early(machine, monkeypatch):
 
 
 def pages_of(buffer):
-    return list(buffer._columns[0]._field.pages.table.pages.values())
+    return list(buffer._ring.table.columns[0]._field.pages.table.pages.values())
 
 
 def test_pages_and_staging_are_pinned_for_their_own_gpu(machine):

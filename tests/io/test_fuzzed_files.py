@@ -50,7 +50,7 @@ def use(path):
     if isinstance(buffer, TensorBuffer):
         if len(buffer):
             buffer.sample(4)
-            buffer.extend(buffer._stored(np.arange(3)))
+            buffer.extend(buffer._ring.table.read_stored(np.arange(3)))
     else:
         obs = {key: column[0] for key, column in buffer.observations.items()}
         buffer.add(obs, obs, buffer.actions[0], 0, False, [{}, {}])
@@ -135,7 +135,7 @@ def only_page(scene):
     items, codec = SCENES[scene]
     buffer = TensorBuffer(len(items), codec=codec)
     buffer.extend(items)
-    (column,) = buffer._columns
+    (column,) = buffer._ring.table.columns
     pages = column._field.pages
     return pages.table, column._refs, pages.table.pages[1][: pages.head - pages.page_bytes]
 

@@ -60,13 +60,13 @@ def test_a_lone_writer_s_buffer_is_one_ring(new_buffer):
 
 @pytest.mark.parametrize(("capacities", "streams"), [([1], 1), ([3, 3, 4], 2), ([9000, 9001], 3)])
 def test_any_run_of_a_capacity_of_items_fills_every_shard_exactly(ray, capacities, streams):
-    from torchxb.ray._writer import Route
+    from torchxb.ray._writer import Rotation
 
-    route, chosen = Route(capacities, streams), []
-    route.start_anywhere(np.random.PCG64(0))
+    rotation, chosen = Rotation(capacities, streams), []
+    rotation.start_anywhere(np.random.PCG64(0))
     while len(chosen) < 3 * sum(capacities):
-        shard, count = route.next_run(range(len(capacities)), 100)
-        route.taken += count
+        shard, count = rotation.next_run(range(len(capacities)), 100)
+        rotation.taken += count
         chosen += [shard] * count
     for start in 0, 1, sum(capacities) // 3:
         assert np.bincount(chosen[start : start + sum(capacities)]).tolist() == capacities
@@ -129,7 +129,7 @@ def test_writers_in_other_processes_keep_their_frame_sharing(ray, new_buffer):
 @slow
 def test_only_compressed_bytes_travel(new_buffer, monkeypatch):
     buffer = new_buffer(4000, shards=2)
-    call, sent, received = buffer._fleet.call, [], []
+    call, sent, received = buffer._pool.call, [], []
 
     def counting_call(*arguments):
         made = call(*arguments)
@@ -137,7 +137,7 @@ def test_only_compressed_bytes_travel(new_buffer, monkeypatch):
         received.append(len(pickle.dumps(made.reply.result())))
         return made
 
-    monkeypatch.setattr(buffer._fleet, "call", counting_call)
+    monkeypatch.setattr(buffer._pool, "call", counting_call)
     write(buffer, range(500), 1)
     assert sum(sent) < 500 * 56_448 / 10
     received.clear()
@@ -198,7 +198,7 @@ def test_a_run_outlives_a_shard_which_comes_back_empty_and_then_from_its_save(ne
     assert len(caught) == 1
     later = np.concatenate([ids_in(batch) for batch in islice(batches, 3, 10)])
     assert not np.isin(later, range(100, 150)).any()
-    wait_until(lambda: buffer._fleet.live() == [0, 1])
+    wait_until(lambda: buffer._pool.live() == [0, 1])
     write(buffer, range(200, 400), 10)
     assert everything_in(buffer) == [*range(100), *range(150, 400)]
 
@@ -219,16 +219,16 @@ def test_a_death_that_nobody_saw_is_reported_with_a_lost_save(new_buffer, tmp_pa
     writer.extend(np.arange(10))
     writer.save(tmp_path / "saved")
     writer.extend(np.arange(7))
-    wait_until(lambda: buffer._fleet.board.status(0, 0).items == 17)
+    wait_until(lambda: buffer._pool.registry.status(0, 0).items == 17)
     (tmp_path / "saved" / "index").unlink()
     crash(buffer, 0)
     with warnings.catch_warnings(action="ignore"):
         writer.extend([5])  # with no other shard, this waits for the restart
     with pytest.warns(RuntimeWarning) as caught:
         assert buffer.sample(2).tolist() == [5, 5]
-    death, complaint = (str(warning.message) for warning in caught)
+    death, restore_error = (str(warning.message) for warning in caught)
     assert death.startswith("7 items were lost")
-    assert "its last save cannot be read" in complaint
+    assert "its last save cannot be read" in restore_error
 
 
 @slow
@@ -236,7 +236,7 @@ def test_shards_that_are_gone_for_good(ray, new_buffer, tmp_path):
     buffer = new_buffer(160, shards=2)
     buffer.extend(np.arange(20))
     buffer.save(tmp_path / "first")
-    ray.kill(buffer._fleet.actors[0])
+    ray.kill(buffer._pool.actors[0])
     with pytest.warns(RuntimeWarning, match="^0 items were lost"):
         wait_until(lambda: len(buffer) == 10)
     buffer.extend(np.arange(20, 50))
@@ -245,7 +245,7 @@ def test_shards_that_are_gone_for_good(ray, new_buffer, tmp_path):
         buffer.save(tmp_path / "second")
     assert len(new_buffer(path=tmp_path / "second")) == 50
 
-    ray.kill(buffer._fleet.actors[1])
+    ray.kill(buffer._pool.actors[1])
     with pytest.warns(RuntimeWarning, match="shard 1"):
         wait_until(lambda: len(buffer) == 0)
     with pytest.raises(RuntimeError, match="dead for good"):

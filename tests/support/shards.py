@@ -75,11 +75,11 @@ def write(buffer, ids, at_a_time):
 
 def sizes(buffer):
     len(buffer)
-    return [status.items for status in buffer._fleet.statuses]
+    return [status.items for status in buffer._pool.statuses]
 
 
 def pid_of(buffer, shard):
-    return buffer._fleet.actors[shard].__ray_call__.remote(lambda _: os.getpid()).future().result()
+    return buffer._pool.actors[shard].__ray_call__.remote(lambda _: os.getpid()).future().result()
 
 
 def crash(buffer, shard):

@@ -217,7 +217,7 @@ def test_a_saved_sampler_goes_on_as_the_original(duplicate, count, tmp_path):
 )
 def test_impossible_priorities_are_refused(damage, tmp_path):
     sampler = numbered(3)
-    sampler.buffer._save(tmp_path / "saved", {"priorities": sampler._state() | damage})
+    sampler.buffer._ring.save(tmp_path / "saved", {"priorities": sampler._state() | damage})
     with pytest.raises(FormatError, match="priorities are damaged"):
         PrioritizedSampler.load(tmp_path / "saved")
 

@@ -14,7 +14,8 @@ from torchxb._core.errors import FormatError
 from torchxb._core.stats import Stats
 from torchxb._io import archive
 from torchxb._io.archive import FilePath
-from torchxb._tensor.buffer import TensorBuffer
+from torchxb._tensor.buffer import TensorBuffer, buffer_on
+from torchxb._tensor.ring import Ring
 from torchxb_kernels.interface import Array
 
 
@@ -53,10 +54,10 @@ def inspect_file(path: FilePath, device: torch.device | str = "cpu") -> SavedFil
     buffer: Any
     rows: tuple[int, ...]
     if kind == "TensorBuffer":
-        buffer = TensorBuffer.__new__(TensorBuffer)
-        buffer._restore(state, device)
-        columns, rows, oldest = buffer._named_columns(), (buffer.capacity,), buffer._live.start
-        for leaf in buffer._schema.leaves if columns else ():
+        ring = Ring.from_state(state, device)
+        buffer, table = buffer_on(ring, TensorBuffer), ring.table
+        columns, rows, oldest = table.named_columns(), (table.capacity,), ring.ids.start
+        for leaf in table.schema.leaves if table.schema else ():
             dtypes[leaf.name] = str(leaf.dtype).removeprefix("torch.")
     else:
         buffer = _replay_class(kind)._from_file(state, device)

@@ -13,13 +13,14 @@ _QUIET_SECONDS = 2
 
 
 def progress_bar(total: int, label: str) -> Any:
-    """Shows only on a terminal, and only once the work has proved long."""
+    """A bar that appears only on a terminal, and only after the work has taken a while."""
     from tqdm import tqdm
 
     return tqdm(total=total, desc=label, unit_scale=True, delay=_QUIET_SECONDS, disable=None)
 
 
 def in_chunks(count: int, item_bytes: int, label: str) -> Iterator[slice]:
+    """Cuts `count` items into slices of a few megabytes, and shows the progress through them."""
     step = max(1, _CHUNK_BYTES // max(item_bytes, 1))
     with progress_bar(count, label) as bar:
         for start in range(0, count, step):

@@ -22,7 +22,7 @@ def whole_number(name: str, value: Any, least: int, most: int | None = None) -> 
 
 
 def as_array(value: Any) -> Array:
-    """Also takes tensors that are on a device, require gradients or are bfloat16."""
+    """`np.asarray`, also for tensors that are on a device, require gradients or are bfloat16."""
     if isinstance(value, torch.Tensor):
         return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
     if isinstance(value, (list, tuple)) and value and isinstance(value[0], torch.Tensor):

@@ -1,8 +1,8 @@
-"""The front for people who write their own training loops."""
+"""The buffer for people who write their own training loops."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
-from typing import Any, Self, Unpack
+from typing import Any, Self, TypeVar, Unpack
 
 import numpy as np
 import torch
@@ -13,32 +13,50 @@ from torchxb._core.options import Backend, Options, OptionValues, Storage
 from torchxb._core.stats import Stats
 from torchxb._core.values import as_array, whole_number
 from torchxb._io.archive import FilePath
-from torchxb._store.store import Store
+from torchxb._store.store import Front, Store
 from torchxb._tensor.datasets import d4rl_chunks, minari_chunks
-from torchxb._tensor.moments import Scale, mean_std
+from torchxb._tensor.moments import mean_std
 from torchxb._tensor.ring import Ring
+from torchxb._tensor.table import Table
+from torchxb._tensor.windows import Windows
 from torchxb_kernels.interface import Refs
 
 
-class TensorBuffer(Ring, Dataset[Any]):
+class TensorBuffer(Front, Dataset[Any]):
     """A ring of compressed items: tensors, arrays, or nested dicts of them.
 
     The first item fixes the fields, with their shapes and dtypes. A field `next_x` shares its
     frames with the field `x`. One thread may add while others read.
 
+    >>> import torch
+    >>> from torchxb import TensorBuffer
+    >>> buffer = TensorBuffer(1000, seed=0)
+    >>> frames = torch.ones(11, 84, 84, dtype=torch.uint8).tril()
+    >>> buffer.extend({"obs": frames[:-1], "next_obs": frames[1:], "reward": torch.zeros(10)})
+    >>> buffer.add({"obs": frames[0], "next_obs": frames[1], "reward": 1.0})
+    >>> len(buffer), buffer[-1]["reward"]
+    (11, tensor(1.))
+    >>> buffer.sample(32)["obs"].shape
+    torch.Size([32, 84, 84])
+
     :param capacity: How many items are kept. After that each new one replaces the oldest
     :param device: Where batches are delivered. It may be assigned later
     :param streams: How many environments take turns: item `i` belongs to stream `i % streams`
-    :param seed: For sampling. None draws one from the system
+    :param seed: The seed for sampling. None takes one from the operating system
     :param codec: `auto`, `none`, `rle`, `lz4`, `zstd` or `gzip`, with any level after a slash;
         or a dict of these by field, with nested keys joined by `/`
-    :param backend: Who decodes: `auto`, `native`, `numpy`, `torch`, `triton`, `nvcomp` or `metal`
+    :param backend: What decodes: `auto`, `native`, `numpy`, `torch`, `triton`, `nvcomp` or `metal`
     :param storage: `host`, or `device` to keep the compressed pages in device memory too
     :param pin_memory: False keeps the pages pageable on CUDA
     :param max_bytes: A budget: an `add` or `extend` that would pass it raises MemoryError
+    :raises TypeError: If `capacity` or `streams` is not a whole number
+    :raises ValueError: If a number is out of range, or an option is unknown
+    :raises BackendUnavailableError: If the chosen `backend` cannot run on this machine
     """
 
     __module__ = "torchxb"
+    # With slots, `vars(self)` has only what a subclass or a user has set, and pickles keep that.
+    __slots__ = ("_ring", "_store", "_windows")
 
     def __init__(
         self,
@@ -53,91 +71,172 @@ class TensorBuffer(Ring, Dataset[Any]):
         pin_memory: bool | None = None,
         max_bytes: float | None = None,
     ) -> None:
-        self.device = device
-        store = Store(Options(codec, backend, storage, pin_memory, max_bytes), self.device)
-        self._set_up(store, capacity, streams, seed)
+        device = torch.device(device)
+        store = Store(Options(codec, backend, storage, pin_memory, max_bytes), device)
+        self._attach(Ring(Table(store, capacity, streams, device), seed))
+
+    def _attach(self, ring: Ring) -> None:
+        self._ring, self._store = ring, ring.table.store
+        self._windows = Windows(ring.table.capacity, ring.table.streams)
+
+    @property
+    def capacity(self) -> int:
+        """How many items the buffer keeps."""
+        return self._ring.table.capacity
+
+    @property
+    def streams(self) -> int:
+        """How many environments take turns."""
+        return self._ring.table.streams
+
+    @property
+    def device(self) -> torch.device:
+        """Where batches are delivered. It may be assigned."""
+        return self._ring.table.device
+
+    @device.setter
+    def device(self, device: torch.device | str) -> None:
+        self._ring.table.device = torch.device(device)
+
+    def __len__(self) -> int:
+        """How many items are stored."""
+        ring = self._ring
+        return min(ring.inserted, ring.table.capacity)
 
     def __repr__(self) -> str:
-        fields = self._schema.names if self._schema else []
-        return f"TensorBuffer({len(self):,} of {self._capacity:,} items, fields={fields})"
+        fields = list(self._ring.table.named_columns())
+        return f"TensorBuffer({len(self):,} of {self.capacity:,} items, fields={fields})"
 
     def add(self, item: Any) -> None:
-        """Stores a copy of one item. If it raises, nothing has changed."""
-        self._insert(item, False)
+        """Stores a copy of one item. If the item is refused, nothing has changed.
+
+        :param item: A tensor, an array or a number, or a nested dict of them
+        :raises TypeError: If a value is not made of plain numbers
+        :raises ValueError: If the keys, a shape or a value do not fit the fields
+        :raises MemoryError: If the buffer would pass `max_bytes`
+        """
+        with self._store.guard.lock:
+            self._ring.add(item)
 
     def extend(self, batch: Any) -> None:
-        """Stores the items along the first axis of `batch`: all of them, or if it raises, none."""
-        self._insert(batch, True)
+        """Stores copies of several items: all of them, or if one is refused, none.
+
+        :param batch: Like an item, with one more axis in front on every value
+        :raises TypeError: If a value is not made of plain numbers
+        :raises ValueError: If the keys, a shape or a value do not fit the fields
+        :raises MemoryError: If the buffer would pass `max_bytes`
+        """
+        with self._store.guard.lock:
+            self._ring.extend(batch)
 
     def sample(self, n: int) -> Any:
-        """`n` items, drawn uniformly with replacement."""
-        n = whole_number("n", n, 0)
+        """Draws items uniformly, with replacement.
+
+        :param n: How many items to draw
+        :return: A batch nested like an item, of tensors shaped `(n, ...)` on `device`
+        :raises ValueError: If the buffer is empty
+        """
+        n, ring = whole_number("n", n, 0), self._ring
         with self._store.guard.lock:
-            return self._read(self._randint(self._filled(), n))
+            return ring.table.read(ring.randint(ring.require_items(), n))
 
     def sample_sequences(
         self, n: int, length: int, boundary: str | Sequence[str] | None = "done"
     ) -> Any:
-        """`n` windows of consecutive items of one stream, as fields shaped `(n, length, ...)`.
+        """Draws windows of consecutive items of one stream, uniformly and with replacement.
 
+        :param n: How many windows to draw
+        :param length: How many items each window has
         :param boundary: The field, or fields, that mark an episode's last item. Only a window's
             last item may have one set. With None, windows cross episodes
+        :return: A batch nested like an item, of tensors shaped `(n, length, ...)` on `device`
+        :raises ValueError: If no window fits, or `boundary` is not a field of one value an item
         """
-        n, length = whole_number("n", n, 0), whole_number("length", length, 1)
+        n, length, ring = whole_number("n", n, 0), whole_number("length", length, 1), self._ring
         names = [boundary] if isinstance(boundary, str) else boundary or []
-        with self._lock:
-            self._filled()
-            flags = {name: self._flags(name) for name in names}
-            return self._fetch(self._windows.draw(n, length, self._live, flags, self._randint))
+        with ring.lock:
+            ring.require_items()
+            flags = {name: ring.table.flags(name) for name in names}
+            return ring.get(self._windows.draw(n, length, ring.ids, flags, ring.randint))
 
     def minibatches(self, n: int, *, drop_last: bool = False) -> Iterator[Any]:
-        """One shuffled epoch of the items stored now, `n` at a time.
+        """Goes once through the items that are stored now, in a shuffled order.
 
         An item that is overwritten before its turn gives way to the one that replaced it.
+
+        :param n: How many items each batch has
+        :param drop_last: Whether to leave out a last batch of fewer than `n` items
+        :return: An iterator of batches like those of `sample`
         """
-        n = whole_number("n", n, 1)
-        with self._lock:
-            rows = np.random.Generator(self._bits).permutation(len(self))
-        end = len(rows) - n + 1 if drop_last else len(rows)
-        return (self._fetch(rows[start : start + n]) for start in range(0, end, n))
+        n, ring = whole_number("n", n, 1), self._ring
+        with ring.lock:
+            rows = np.random.Generator(ring.generator).permutation(len(self))
+
+        def read(start: int) -> Any:
+            with ring.lock:
+                return ring.get(rows[start : start + n])
+
+        return (read(at) for at in range(0, len(rows) - n + 1 if drop_last else len(rows), n))
 
     def __getitem__(self, index: Any) -> Any:
-        """Items by age, from 0 for the oldest. Takes an integer, a slice, integers or a mask."""
-        with self._lock:
-            return self._fetch(self._ids(index))
+        """Reads items by age, from 0 for the oldest.
+
+        :param index: An integer, a slice, integers or a boolean mask
+        :return: One item for an integer, and otherwise a batch
+        :raises IndexError: If an index is out of range
+        :raises TypeError: If the index is of any other kind
+        """
+        ring = self._ring
+        with ring.lock:
+            return ring.get(_ids_by_age(ring.ids, index))
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        """For a DataLoader: a list of items, decoded in one call."""
-        with self._lock:
-            columns = [
-                column.unbind() for column in self._tensors(self._ids(indices) % self._capacity)
-            ]
-        return [self._fixed_schema.nest(item) for item in zip(*columns, strict=True)]
+        """Reads a DataLoader's batch, decoding it in one call.
+
+        :param indices: The ages of the items
+        :return: A list of the items
+        """
+        ring, table = self._ring, self._ring.table
+        with ring.lock:
+            tensors = table.tensors(_ids_by_age(ring.ids, indices) % table.capacity)
+        columns = [tensor.unbind() for tensor in tensors]
+        return list(map(table.require_schema().nest, zip(*columns, strict=True)))
 
     def stats(self) -> Stats:
-        """The buffer's size now and when full, and each field's codec and back end."""
-        with self._lock:
-            named = self._named_columns()
-            return self._store.stats(self._columns, named, len(self), self._capacity, self._device)
+        """Measures the buffer.
+
+        :return: Its size now and when full, and each field's codec and back end
+        """
+        with self._ring.lock:
+            return self._ring.table.stats(len(self))
 
     def mean_std(self, field: str) -> tuple[torch.Tensor, torch.Tensor]:
-        """The mean and standard deviation of each element of a field, as stored, on the CPU."""
-        with self._lock:
-            self._filled()
-            c = self._fixed_schema.column_of(field)
-            return mean_std(self._fixed_schema.leaves[c], self._columns[c], len(self))
+        """Averages a field over the stored items, before any normalising.
+
+        :param field: The field's name, with nested keys joined by `/`
+        :return: The mean and the standard deviation of each element, on the CPU
+        :raises ValueError: If the buffer is empty, or has no such field
+        :raises TypeError: If the field is complex
+        """
+        ring, table = self._ring, self._ring.table
+        with ring.lock:
+            count, schema = ring.require_items(), table.require_schema()
+            c = schema.column_of(field)
+            return mean_std(schema.leaves[c], table.columns[c], count)
 
     def normalize(self, field: str, mean: Any, std: Any = 1.0) -> None:
-        """From now on delivers `(value - mean) / std` for a field and its `next_` twin.
+        """From now on delivers `(value - mean) / std` for a field and its `next_` partner.
 
-        What is stored stays as it is. A `mean` of None turns this off.
+        What is stored stays as it is.
+
+        :param field: The field's name, with nested keys joined by `/`
+        :param mean: A number, or an array that broadcasts to the field. None turns this off
+        :param std: The same for the divisor, which must be above zero
+        :raises ValueError: If there is no such field, or `mean` or `std` does not fit it
+        :raises TypeError: If the field is complex
         """
-        with self._lock:
-            schema = self._fixed_schema
-            twins = schema.twins_of(schema.column_of(field))
-            kept = {c: scale for c, scale in self._scales.items() if c not in twins}
-            added = {} if mean is None else {c: Scale(schema.leaves[c], mean, std) for c in twins}
-            self._scales = kept | added
+        with self._ring.lock:
+            self._ring.table.normalize(field, mean, std)
 
     def converted(
         self,
@@ -148,52 +247,72 @@ class TensorBuffer(Ring, Dataset[Any]):
         device: torch.device | str | None = None,
         **options: Unpack[OptionValues],
     ) -> Self:
-        """A copy with another capacity, stream count or options, holding the newest items.
+        """Copies the newest items to a new buffer. Settings that are left out stay the same.
 
-        :param boundary: With other `streams`, the old ones are laid end to end and cut into the
-            new ones. This field is then set wherever an item loses its successor
+        :param capacity: The new buffer's capacity
+        :param streams: Its number of streams. If that differs, the old streams are laid end to end
+            and cut into the new ones
+        :param boundary: A field to set wherever that cut takes an item's successor away
+        :param device: Where the new buffer delivers batches
+        :param options: Other keyword arguments for `TensorBuffer`, such as `codec` and `max_bytes`
+        :return: The new buffer
+        :raises ValueError: If an option is unknown, or `boundary` is not a field of one value
         """
-        with self._lock:
+        ring, table = self._ring, self._ring.table
+        with ring.lock:
             chosen: dict[str, Any] = {**asdict(self._store.options), **options}
             copy = type(self)(
-                self._capacity if capacity is None else capacity,
-                device=self._device if device is None else device,
-                streams=self._streams if streams is None else streams,
+                table.capacity if capacity is None else capacity,
+                device=table.device if device is None else device,
+                streams=table.streams if streams is None else streams,
                 **chosen,
             )
-            copy._bits.state, copy._scales = self._bits.state, self._scales
-            if self._schema is None:
+            copy._ring.generator.state, copy._ring.table.scales = ring.generator.state, table.scales
+            if table.schema is None:
                 return copy
             if boundary is not None:
-                self._flags(boundary)
-            kept = self._live[-copy.capacity :]
-            order, is_cut = regroup(len(kept), self._streams, copy.streams)
-            copy.extend(self._stored(order[:0]))
-            item_bytes = sum(column.nbytes for column in self._columns) // self._capacity
+                table.flags(boundary)  # A wrong name is refused before the long copy.
+            kept = ring.ids[-copy.capacity :]
+            order, is_cut = regroup(len(kept), table.streams, copy.streams)
+            copy.extend(table.read_stored(order[:0]))  # This fixes the fields, even with no items.
+            item_bytes = sum(column.nbytes for column in table.columns) // table.capacity
             for chunk in in_chunks(len(order), item_bytes, "Converting"):
-                copy.extend(self._stored((kept.start + order[chunk]) % self._capacity))
+                copy.extend(table.read_stored((kept.start + order[chunk]) % table.capacity))
         if boundary is not None:
-            leaf = self._schema.leaves[self._schema.column_of(boundary)]
-            copy._flags(boundary)[np.flatnonzero(is_cut)] = leaf.convert(np.ones(leaf.shape))
+            leaf = table.schema.leaves[table.schema.column_of(boundary)]
+            flags = copy._ring.table.flags(boundary)
+            flags[np.flatnonzero(is_cut)] = leaf.convert(np.ones(leaf.shape))
         return copy
 
     @classmethod
     def from_d4rl(cls, source: Any, *, capacity: int | None = None, **options: Any) -> Self:
-        """Reads D4RL's arrays, a chunk at a time, from a dict or an `.npz` or HDF5 file.
+        """Reads a dataset in D4RL's layout, a chunk at a time.
 
-        The fields are `observations`, `next_observations`, `actions`, `rewards`, `terminals` and
-        `timeouts`. If the source has no `next_observations`, a row whose successor it lacks is
-        left out, unless that row is terminal.
+        If the source has no `next_observations`, a row whose successor it lacks is left out,
+        unless that row is terminal.
 
+        :param source: A dict of arrays, or the path of an `.npz` or HDF5 file
         :param capacity: By default just enough. With less, the newest transitions are kept
-        :param options: The constructor's
+        :param options: Keyword arguments for `TensorBuffer`, such as `device` and `codec`
+        :return: A buffer with the fields `observations`, `next_observations`, `actions`,
+            `rewards`, `terminals` and `timeouts`
+        :raises ValueError: If an array is missing or has the wrong shape, or the file is damaged
+        :raises ImportError: For an HDF5 file, if h5py is not installed
         """
         with d4rl_chunks(source) as (count, chunks):
             return cls._from_chunks(count if capacity is None else capacity, chunks, options)
 
     @classmethod
     def from_minari(cls, dataset: Any, *, capacity: int | None = None, **options: Any) -> Self:
-        """Reads a Minari dataset, or the id of one on this machine, into `from_d4rl`'s fields."""
+        """Reads a Minari dataset, an episode at a time.
+
+        :param dataset: A `MinariDataset`, or the id of one on this machine
+        :param capacity: By default just enough. With less, the newest transitions are kept
+        :param options: Keyword arguments for `TensorBuffer`, such as `device` and `codec`
+        :return: A buffer with the same fields as `from_d4rl` gives
+        :raises ValueError: If the dataset is empty, or steps or observations are missing from it
+        :raises ImportError: If Minari is not installed
+        """
         count, chunks = minari_chunks(dataset)
         return cls._from_chunks(count if capacity is None else capacity, chunks, options)
 
@@ -205,36 +324,64 @@ class TensorBuffer(Ring, Dataset[Any]):
         return buffer
 
     def save(self, path: FilePath) -> None:
-        """Writes exactly `path`, still compressed. If it raises, an older file there is whole."""
-        self._save(path)
+        """Writes the buffer to a file, still compressed.
+
+        :param path: The file's name, to which no suffix is added
+        :raises OSError: If the file cannot be written. An older file there is then still whole
+        """
+        with self._ring.lock:
+            self._ring.save(path)
 
     @classmethod
     def load(cls, path: FilePath, device: torch.device | str = "cpu") -> Self:
-        """Reads what `save` wrote. It runs nothing from the file, and damage raises FormatError."""
-        return cls._load(path, device)[0]
+        """Reads what `save` wrote. It runs no code from the file.
 
-    def _flags(self, name: str) -> Any:
-        column = self._named_columns().get(name)
-        if column is None or column.size != self._capacity:
-            raise ValueError(
-                f"boundary={name!r} must name a field with one value an item, or be None. "
-                f"The fields are {self._fixed_schema.names}"
-            )
-        return column
+        :param path: The file's name
+        :param device: Where batches are delivered
+        :return: The buffer as it was saved
+        :raises FormatError: If the file is damaged, holds something else, or is of a newer format
+        :raises OSError: If the file cannot be read
+        """
+        return buffer_on(Ring.load(path, device)[0], cls)
 
-    def _ids(self, index: Any) -> Refs:
-        live = self._live
-        if isinstance(index, slice):
-            picked = live[index]
-            return np.arange(picked.start, picked.stop, picked.step)
-        ages = as_array(index)
-        if ages.dtype == np.bool_ and ages.shape == (len(live),):
-            return live.start + np.flatnonzero(ages)
-        if isinstance(index, tuple) or (ages.size and ages.dtype.kind not in "iu"):
-            raise TypeError(
-                f"index with an integer, a slice, integers or a mask of {len(live)}, not {index!r}"
-            )
-        for age in (int(ages.min()), int(ages.max())) if ages.size else ():
-            if not -len(live) <= age < len(live):
-                raise IndexError(f"index {age} is out of range for a buffer of {len(live)} items")
-        return live.start + ages.astype(np.int64) % max(len(live), 1)
+    def __getstate__(self) -> dict[str, Any]:
+        with self._ring.lock:
+            own = {"device": str(self._ring.table.device), "attributes": {**vars(self)}}
+            return self._ring.state(False) | own
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._attach(Ring.from_state(state, state["device"]))
+        vars(self).update(state["attributes"])
+
+
+_Buffer = TypeVar("_Buffer", bound=TensorBuffer)
+
+
+def ring_of(buffer: TensorBuffer) -> Ring:
+    """The ring under a buffer, for the rest of the package. Users see only the buffer."""
+    return buffer._ring
+
+
+def buffer_on(ring: Ring, cls: type[_Buffer]) -> _Buffer:
+    """A buffer on an existing ring. As in unpickling, the constructor does not run."""
+    buffer = cls.__new__(cls)
+    buffer._attach(ring)
+    return buffer
+
+
+def _ids_by_age(stored: range, index: Any) -> Refs:
+    """The ids that `index` picks from those that are stored."""
+    if isinstance(index, slice):
+        picked = stored[index]
+        return np.arange(picked.start, picked.stop, picked.step, dtype=np.int64)
+    ages, count = as_array(index), len(stored)
+    if ages.dtype == np.bool_ and ages.shape == (count,):
+        return stored.start + np.flatnonzero(ages)
+    if isinstance(index, tuple) or (ages.size and ages.dtype.kind not in "iu"):
+        raise TypeError(
+            f"index with an integer, a slice, integers or a mask of {count}, not {index!r}"
+        )
+    for age in (int(ages.min()), int(ages.max())) if ages.size else ():
+        if not -count <= age < count:
+            raise IndexError(f"index {age} is out of range for a buffer of {count} items")
+    return stored.start + ages.astype(np.int64) % max(count, 1)

@@ -14,7 +14,7 @@ from torchxb_kernels.interface import Array
 
 
 def mean_std(leaf: Leaf, column: Column, count: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Of the first `count` rows. Chunks are merged by Chan's formula, which does not cancel."""
+    """Averages the first `count` rows. Chan's formula merges the chunks without cancellation."""
     _require_real(leaf)
     mean, squares = torch.zeros((2, *leaf.shape), dtype=torch.float64, device="cpu")
     for rows in in_chunks(count, 8 * math.prod(leaf.shape), "Averaging"):
@@ -42,7 +42,7 @@ class Scale:
         self._placed: dict[Any, list[torch.Tensor]] = {}
 
     def apply(self, tensor: torch.Tensor) -> torch.Tensor:
-        """May write to `tensor`."""
+        """Returns the normalised values, and may overwrite `tensor` with them."""
         place = tensor.device, _normalized_dtype(tensor.dtype)
         if place not in self._placed:
             both = (torch.from_numpy(array).to(place[1]) for array in (self.mean, self.std))

@@ -11,7 +11,8 @@ import torch
 
 from torchxb._core.errors import FormatError
 from torchxb._core.values import as_array, whole_number
-from torchxb._tensor.buffer import TensorBuffer
+from torchxb._tensor.buffer import TensorBuffer, buffer_on, ring_of
+from torchxb._tensor.ring import Ring
 from torchxb._tensor.sum_tree import SumTree
 from torchxb_kernels.interface import Array, Refs
 
@@ -22,8 +23,21 @@ class PrioritizedSampler:
     Go on adding to the buffer itself. An item starts at the highest priority given so far, which
     is 1 until a higher one is given.
 
-    :param buffer: Its device receives the batches, and its seed decides the draws
+    >>> import torch
+    >>> from torchxb import PrioritizedSampler, TensorBuffer
+    >>> buffer = TensorBuffer(100, seed=0)
+    >>> buffer.extend({"reward": torch.tensor([0.0, 0.0, 5.0])})
+    >>> sampler = PrioritizedSampler(buffer)
+    >>> batch, ids, weights = sampler.sample(32)
+    >>> sampler.update(ids, batch["reward"].abs())
+    >>> sampler.sample(4)[1]
+    tensor([2, 2, 2, 2])
+
+    :param buffer: The buffer to draw from. Its device receives the batches, and its seed decides
+        the draws
     :param alpha: 0 is uniform, and 1 is in plain proportion to the priorities
+    :raises TypeError: If `buffer` is not a `TensorBuffer`
+    :raises ValueError: If `alpha` is negative or not finite
     """
 
     __module__ = "torchxb"
@@ -34,47 +48,58 @@ class PrioritizedSampler:
         self._buffer = buffer
         self._alpha = _exponent("alpha", alpha)
         # An item's mass is its priority to the power alpha. The tree has one for each row.
-        self._tree = SumTree(buffer.capacity, buffer._store.kernels)
+        self._tree = SumTree(buffer.capacity, ring_of(buffer).table.store.kernels)
         self._highest_mass = 1.0
         self._most_mass = sys.float_info.max / 2 / buffer.capacity  # so that no sum overflows
-        self._seen = 0  # insertions
+        self._seen = 0  # how many ids have been given a priority
 
     @property
     def buffer(self) -> TensorBuffer:
+        """The buffer that the items are drawn from."""
         return self._buffer
 
     @property
     def alpha(self) -> float:
+        """The power to which the priorities are raised."""
         return self._alpha
 
     def __repr__(self) -> str:
         return f"PrioritizedSampler({self._buffer!r}, alpha={self._alpha})"
 
     def sample(self, n: int, beta: float = 0.4) -> tuple[Any, torch.Tensor, torch.Tensor]:
-        """`n` independent draws, as `(batch, ids, weights)`.
+        """Draws items by priority, independently and with replacement.
 
-        The ids are insertion numbers, on the CPU. The weights are float32, on the buffer's device:
-        each item's probability to the power `-beta`, divided by the largest in the batch.
+        :param n: How many items to draw
+        :param beta: How much the weights correct for the priorities: 0 not at all, and 1 fully
+        :return: `(batch, ids, weights)`. The ids are insertion numbers, on the CPU. The weights are
+            float32, on the buffer's device: each item's probability to the power `-beta`, divided
+            by the largest such value in the batch
+        :raises ValueError: If the buffer is empty, every priority is 0, or `beta` is negative
         """
         n, beta = whole_number("n", n, 0), _exponent("beta", beta)
-        buffer, tree = self._buffer, self._tree
-        with buffer._lock:
-            buffer._filled()
+        ring, tree = ring_of(self._buffer), self._tree
+        with ring.lock:
+            ring.require_items()
             oldest = self._catch_up().start
             if not tree.total:
                 raise ValueError("every item's priority is 0, so none can be drawn")
-            rows = tree.find(np.random.Generator(buffer._bits).random(n))
+            rows = tree.find(np.random.Generator(ring.generator).random(n))
             masses = tree.leaves[rows]
             weights = ((masses.min(initial=math.inf) / masses) ** beta).astype(np.float32)
-            *columns, on_device = buffer._tensors(rows, weights)
-        ids = (rows - oldest) % buffer.capacity + oldest
-        return buffer._fixed_schema.nest(columns), torch.from_numpy(ids), on_device
+            *columns, on_device = ring.table.tensors(rows, weights)
+        ids = (rows - oldest) % ring.table.capacity + oldest
+        return ring.table.require_schema().nest(columns), torch.from_numpy(ids), on_device
 
     def update(self, ids: Any, priorities: Any) -> None:
         """Sets the priority of each id, or raises and changes nothing.
 
         Items that have since been overwritten are left out. Of an id that is given twice, the last
         priority counts.
+
+        :param ids: Ids that `sample` returned
+        :param priorities: A finite number, 0 or more, for each id
+        :raises TypeError: If the ids are not whole numbers, or the priorities are not real
+        :raises ValueError: If the lengths differ, an id was never issued, or a priority is invalid
         """
         ids, masses = _whole_numbers(ids), self._masses(priorities)
         if len(ids) != len(masses):
@@ -82,7 +107,7 @@ class PrioritizedSampler:
         if not len(ids):
             return
         first, last = ids.min(), ids.max()
-        with self._buffer._lock:
+        with ring_of(self._buffer).lock:
             live = self._catch_up()
             if first < 0 or last >= live.stop:
                 raise ValueError(
@@ -96,37 +121,51 @@ class PrioritizedSampler:
             self._tree.set(ids % self._buffer.capacity, masses)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the buffer with its priorities. `TensorBuffer.load` also reads the file."""
-        with self._buffer._lock:
-            self._buffer._save(path, extras={"priorities": self._state()})
+        """Writes the buffer with its priorities. `TensorBuffer.load` also reads the file.
+
+        :param path: The file's name, to which no suffix is added
+        :raises OSError: If the file cannot be written. An older file there is then still whole
+        """
+        ring = ring_of(self._buffer)
+        with ring.lock:
+            ring.save(path, extras={"priorities": self._state()})
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], device: torch.device | str = "cpu") -> Self:
-        """Reads what `save` wrote. The buffer is the new sampler's `buffer`."""
-        buffer, extras = TensorBuffer._load(path, device)
+        """Reads what `save` wrote. It runs no code from the file.
+
+        :param path: The file's name
+        :param device: Where batches are delivered
+        :return: The sampler. The items are in its `buffer`
+        :raises FormatError: If the file is damaged, or holds no priorities
+        :raises OSError: If the file cannot be read
+        """
+        ring, extras = Ring.load(path, device)
         if "priorities" not in extras:
             raise FormatError(
                 f"{os.fspath(path)} has a buffer and no priorities: "
                 "use PrioritizedSampler(TensorBuffer.load(path))"
             )
-        sampler = cls.__new__(cls)
+        sampler, buffer = cls.__new__(cls), buffer_on(ring, TensorBuffer)
         sampler.__setstate__({"buffer": buffer, "priorities": extras["priorities"]})
         return sampler
 
     def __getstate__(self) -> dict[str, Any]:
-        with self._buffer._lock:
+        with ring_of(self._buffer).lock:
             return {"buffer": self._buffer, "priorities": self._state()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         buffer, saved = state["buffer"], state["priorities"]
-        if not hasattr(buffer, "_store"):  # it holds this sampler, and is restored afterwards
+        if not hasattr(buffer, "capacity"):
+            # The buffer has this sampler as an attribute, so pickle restores the buffer last.
+            # `__getattr__` finishes the job when the sampler is first used.
             self._waiting = state
             return
         try:
             PrioritizedSampler.__init__(self, buffer, saved["alpha"])
             masses, highest, seen = saved["masses"], float(saved["highest_mass"]), saved["seen"]
             if not (
-                whole_number("seen", seen, 0) <= buffer._live.stop
+                whole_number("seen", seen, 0) <= ring_of(buffer).inserted
                 and masses.shape == (min(seen, buffer.capacity),)
                 and 1 <= highest <= self._most_mass
                 and np.all((masses >= 0) & (masses <= highest))
@@ -155,10 +194,10 @@ class PrioritizedSampler:
     def _catch_up(self) -> range:
         """Gives new items their priority, and returns the live ids.
 
-        Only `update` changes the highest priority, and it comes here first. So this is the same as
-        doing it on every add, and costs the adds nothing.
+        Only `update` changes the highest priority, and it calls this first. The result is
+        therefore the same as if every add did it, and adds cost no more.
         """
-        live = self._buffer._live
+        live = ring_of(self._buffer).ids
         if self._seen < live.stop:
             rows = np.arange(max(self._seen, live.start), live.stop) % self._buffer.capacity
             self._tree.set(rows, np.full(len(rows), self._highest_mass))

@@ -22,11 +22,13 @@ _NUMPY_NAMES = (
 )
 _NUMPY_DTYPES = {getattr(torch, name): np.dtype(name) for name in _NUMPY_NAMES.split()}
 _TORCH_DTYPES = {numpy: dtype for dtype, numpy in _NUMPY_DTYPES.items()}
-# The dtypes that NumPy lacks, such as bfloat16, are kept as their bits in integers.
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+# The dtypes that NumPy lacks, such as bfloat16, are stored as integers with the same bits.
+_INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 class Leaf(NamedTuple):
+    """One field of an item."""
+
     path: Path  # the keys that lead to it
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -36,19 +38,25 @@ class Leaf(NamedTuple):
         return _name(self.path)
 
     @property
-    def is_bits(self) -> bool:
+    def is_reinterpreted(self) -> bool:
+        """Whether NumPy lacks the dtype, so that the column holds integers in its place."""
         return self.dtype not in _NUMPY_DTYPES
 
     @property
     def stored_dtype(self) -> np.dtype[Any]:
-        return _NUMPY_DTYPES[_BITS[self.dtype.itemsize] if self.is_bits else self.dtype]
+        return _NUMPY_DTYPES[
+            _INTEGERS_BY_SIZE[self.dtype.itemsize] if self.is_reinterpreted else self.dtype
+        ]
 
     def convert(self, value: Any) -> Array:
         return _convert(self, self.stored_dtype, value)
 
 
 class Schema:
-    """Has a column for each of its `leaves`. Those in one of its `groups` share their frames."""
+    """The fields of an item.
+
+    Each of the `leaves` has a column. The columns in each of the `groups` share their frames.
+    """
 
     def __init__(self, leaves: Sequence[Leaf]) -> None:
         self._given = list(leaves)
@@ -61,7 +69,9 @@ class Schema:
         self.row_spec = RowSpec(self.names)
         self._tree: Any = _tree([(leaf.path, self.leaves.index(leaf)) for leaf in self._given])
         self._stored = [(leaf.shape, leaf.stored_dtype) for leaf in self.leaves]
-        self._bits = [(c, leaf.dtype) for c, leaf in enumerate(self.leaves) if leaf.is_bits]
+        self._reinterpreted = [
+            (c, leaf.dtype) for c, leaf in enumerate(self.leaves) if leaf.is_reinterpreted
+        ]
 
     @classmethod
     def infer(cls, item: Any, is_batch: bool) -> Self:
@@ -100,8 +110,8 @@ class Schema:
             raise ValueError(f"there is no field {name!r}: the fields are {self.names}")
         return self.names.index(name)
 
-    def twins_of(self, c: int) -> list[int]:
-        """A column and its `next_` twin, by name alone: one of another dtype shares no frames."""
+    def with_partner(self, c: int) -> list[int]:
+        """A column and its `next_` partner, found by name, whether or not they share frames."""
         path = self.leaves[c].path
         return [
             at
@@ -110,7 +120,7 @@ class Schema:
         ]
 
     def field_specs(self, capacity: int, streams: int) -> list[FieldSpec]:
-        """One for each group."""
+        """Describes the storage of each group of columns."""
         firsts = (self.leaves[group[0]] for group in self.groups)
         return [FieldSpec(x.name, x.shape, x.stored_dtype, capacity, streams) for x in firsts]
 
@@ -134,14 +144,14 @@ class Schema:
         return [loaded[name] for name in self.names]
 
     def flatten(self, item: Any, is_batch: bool) -> list[Array]:
-        """An array for each column, in its stored dtype. They may be the caller's own."""
+        """Checks an item, and returns an array for each column. They may not be copies."""
         values: list[Any] = [None] * len(self.leaves)
         if not _collect(self._tree, item, values):
             raise ValueError(self._mismatch(item))
         rows: tuple[int, ...] = ()
         for c, (shape, dtype) in enumerate(self._stored):
             value = values[c]
-            if type(value) is not np.ndarray or value.dtype is not dtype or self._bits:
+            if type(value) is not np.ndarray or value.dtype is not dtype or self._reinterpreted:
                 value = values[c] = _convert(self.leaves[c], dtype, value)
             if is_batch and not c:
                 rows = value.shape[:1] or (1,)
@@ -151,12 +161,12 @@ class Schema:
 
     def typed(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         """Gives each column's tensor its true dtype, in the same list."""
-        for c, dtype in self._bits:
+        for c, dtype in self._reinterpreted:
             tensors[c] = tensors[c].view(dtype)
         return tensors
 
     def nest(self, values: Sequence[Any]) -> Any:
-        """A value for each column, in the form of an item."""
+        """Arranges one value for each column in the nested dicts of an item."""
         return _fill(self._tree, values)
 
     def _check_codecs(self, store: Store) -> None:
@@ -207,7 +217,7 @@ def _walk(item: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 
 def _present_paths(path: Path) -> Iterator[Path]:
-    """The paths of which this one would be the next."""
+    """The paths whose `next_` partner this would be: `obs` for `next_obs` or `next/obs`."""
     for at, key in enumerate(path):
         if key == "next" or key.startswith("next_"):
             present = () if key == "next" else (key.removeprefix("next_"),)
@@ -218,14 +228,14 @@ def _pair(leaves: list[Leaf]) -> list[list[Leaf]]:
     """Puts each `next_x`, or `next/x`, after its `x`."""
     groups = {leaf: [leaf] for leaf in leaves}
     for leaf in leaves:
-        for twin in (leaf._replace(path=path) for path in _present_paths(leaf.path)):
-            if len(groups.get(twin, ())) == len(groups.get(leaf, ())) == 1:
-                groups[twin] += groups.pop(leaf)
+        for present in (leaf._replace(path=path) for path in _present_paths(leaf.path)):
+            if len(groups.get(present, ())) == len(groups.get(leaf, ())) == 1:
+                groups[present] += groups.pop(leaf)
     return list(groups.values())
 
 
 def _tree(columns: list[tuple[Path, int]]) -> Any:
-    """An item with each leaf's column in its place."""
+    """Nested dicts like an item's, with the number of a column in place of each value."""
     if len(columns) == 1 and not columns[0][0]:
         return columns[0][1]
     branches: dict[str, list[tuple[Path, int]]] = {}
@@ -288,13 +298,13 @@ def _describe(name: str, value: Any) -> tuple[tuple[int, ...], torch.dtype]:
 def _convert(leaf: Leaf, stored: np.dtype[Any], value: Any) -> Array:
     """A float field rounds what it is given. Any other change to a value is refused."""
     if isinstance(value, torch.Tensor) and value.dtype == leaf.dtype:
-        return (value.detach().view(_TORCH_DTYPES[stored]) if leaf.is_bits else value).numpy(
-            force=True
-        )
+        return (
+            value.detach().view(_TORCH_DTYPES[stored]) if leaf.is_reinterpreted else value
+        ).numpy(force=True)
     array = _numbers(leaf.name, value)
     if array.dtype.kind == "c" and not leaf.dtype.is_complex:
         raise ValueError(f"{leaf.name!r} is {leaf.dtype}, and cannot hold complex numbers")
-    if leaf.is_bits:
+    if leaf.is_reinterpreted:
         return _convert(leaf, stored, torch.from_numpy(array.copy()).to(leaf.dtype))
     if stored.kind in "fc" or array.dtype == stored:
         return array.astype(stored, copy=False)

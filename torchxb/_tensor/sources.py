@@ -45,7 +45,7 @@ def import_extra(module: str, extra: str, purpose: str) -> Any:
 
 
 def _npz_arrays(archive: zipfile.ZipFile, stack: ExitStack) -> dict[str, Any]:
-    """A slash in a name nests, as it does in HDF5."""
+    """The arrays of an .npz. A slash in a name makes a nested dict, like a group in HDF5."""
     arrays: dict[str, Any] = {}
     for name in archive.namelist():
         if name.endswith(".npy"):
@@ -58,7 +58,10 @@ def _npz_arrays(archive: zipfile.ZipFile, stack: ExitStack) -> dict[str, Any]:
 
 
 class _NpyStream:
-    """`np.load` would read a member of an .npz whole. This is quick while slices go forward."""
+    """Reads slices of an array in an .npz, which `np.load` would read whole.
+
+    Going back to an earlier row is slow, since a zip member is then read again from its start.
+    """
 
     def __init__(self, file: IO[bytes]) -> None:
         is_short = npy.read_magic(file) == (1, 0)
@@ -68,7 +71,7 @@ class _NpyStream:
         self._whole: Array | None = None
 
     def __getitem__(self, rows: slice) -> Array:
-        if self._is_fortran:  # no row lies in one piece
+        if self._is_fortran:  # The rows are not contiguous, so the array is read whole.
             if self._whole is None:
                 self._whole = self._read(0, self.shape[::-1]).T
             return self._whole[rows]

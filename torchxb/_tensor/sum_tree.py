@@ -24,7 +24,7 @@ class SumTree:
         return float(self._levels[-1][0])
 
     def set(self, leaves: Refs, values: Array) -> None:
-        """Of a leaf that is named twice, the last value counts."""
+        """Sets these leaves. If one is named twice, its last value counts."""
         self._kernels.tree_set(self._levels, leaves, values)
 
     def find(self, fractions: Array) -> Refs:
@@ -35,7 +35,7 @@ class SumTree:
 
 
 def _level(nodes: int) -> Array:
-    """Zeros, with each group of siblings in a cache line of its own."""
+    """A level of zeros, aligned so that each group of siblings fills one cache line."""
     size = -(-nodes // FAN) * FAN
     memory = np.zeros(size + FAN)
     start = -memory.ctypes.data // memory.itemsize % FAN

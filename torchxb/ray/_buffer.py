@@ -22,11 +22,11 @@ from torchxb._io.archive import refusing_damage
 from torchxb._store.store import Store
 from torchxb._tensor.schema import Schema
 from torchxb.ray import _folder, _saving
-from torchxb.ray._board import Board, Status
-from torchxb.ray._fleet import Fleet, ShardDownError, require_ray
+from torchxb.ray._pool import ShardDownError, ShardPool, require_ray
 from torchxb.ray._reader import Reader, Request
+from torchxb.ray._registry import Registry, Status
 from torchxb.ray._shard import Shard
-from torchxb.ray._writer import Route, Writer
+from torchxb.ray._writer import Rotation, Writer
 
 # Shards reserve no CPU, so they start even when the environments have taken them all.
 _ACTOR_DEFAULTS = {"num_cpus": 0, "scheduling_strategy": "SPREAD", "max_restarts": -1}
@@ -76,41 +76,41 @@ class ShardedBuffer:
         if (actor_options or {}).get("max_concurrency", 1) != 1:
             raise ValueError("a shard takes one call at a time: leave out max_concurrency")
         capacities = [(capacity + shard) // shards for shard in range(shards)]
-        fleet = Fleet([], Board(), [Status()] * shards)
-        self._set_up(fleet, capacities, streams, options, device)
-        self._bits = np.random.PCG64(seed)
+        pool = ShardPool([], Registry(), [Status()] * shards)
+        self._set_up(pool, capacities, streams, options, device)
+        self._generator = np.random.PCG64(seed)
         self._reading()  # a back end that cannot run here says so now
         require_ray()
         self._start_shards(actor_options or {})
 
     def _set_up(
         self,
-        fleet: Fleet,
+        pool: ShardPool,
         capacities: list[int],
         streams: int,
         options: Options,
         device: torch.device | str,
     ) -> None:
-        self._fleet, self._capacities, self._streams = fleet, capacities, streams
+        self._pool, self._capacities, self._streams = pool, capacities, streams
         self._options, self.device = options, device
         self._schema: Schema | None = None
         self._reader: Reader | None = None  # a writer's machine need not have the learner's device
         self._writer: Writer | None = None
         self._writing = threading.Lock()
-        self._route = Route(capacities, streams)
+        self._rotation = Rotation(capacities, streams)
 
     def _start_shards(self, actor_options: Mapping[str, Any]) -> None:
-        fleet, options = self._fleet, self._host_options()
+        pool, options = self._pool, self._host_options()
         if self._options.max_bytes:
             options["max_bytes"] = max(1, self._options.max_bytes // self.shards)
         actor = ray.remote(Shard).options(**_ACTOR_DEFAULTS | dict(actor_options))
         try:
             for number, capacity in enumerate(self._capacities):
-                shard = actor.remote(fleet.board, number, capacity, self._streams, options)
-                fleet.actors.append(shard)
-            ray.get([shard.ping.remote() for shard in fleet.actors])
+                shard = actor.remote(pool.registry, number, capacity, self._streams, options)
+                pool.actors.append(shard)
+            ray.get([shard.ping.remote() for shard in pool.actors])
         except BaseException:
-            fleet.close()
+            pool.close()
             raise
 
     @property
@@ -135,8 +135,8 @@ class ShardedBuffer:
 
     def __len__(self) -> int:
         """The items on the shards that are alive."""
-        with self._fleet as fleet:
-            return sum(fleet.statuses[shard].items for shard in fleet.ask("ping", fleet.live()))
+        with self._pool as pool:
+            return sum(pool.statuses[shard].items for shard in pool.ask("ping", pool.live()))
 
     def __repr__(self) -> str:
         return f"ShardedBuffer({self.capacity}, shards={self.shards})"
@@ -146,29 +146,29 @@ class ShardedBuffer:
 
         A batch that does not fit the fields raises, and none of it is stored.
         """
-        with self._fleet as fleet, self._writing:
+        with self._pool as pool, self._writing:
             schema = self._known_schema() or self._propose_schema(batch)
             values = schema.flatten(batch, True)
             if self._writer is None:
                 self._writer = Writer(schema, Options(**self._host_options()), self._streams)
             while len(values[0]):
-                shard, count = self._route.next_run(fleet.wait_for_live(), len(values[0]))
+                shard, count = self._rotation.next_run(pool.wait_for_live(), len(values[0]))
                 encoded = self._writer.encode([value[:count] for value in values])
                 try:
-                    fleet.result(fleet.call(shard, "store", self._writer.name, count, encoded))
+                    pool.result(pool.call(shard, "store", self._writer.name, count, encoded))
                 except ShardDownError:
                     continue
-                self._route.taken += count
+                self._rotation.taken += count
                 self._writer.written += count
                 values = [value[count:] for value in values]
 
     def sample(self, n: int) -> Any:
         """`n` items, drawn uniformly with replacement from all the shards."""
         n, reader = whole_number("n", n, 1), self._reading()
-        with self._fleet:
+        with self._pool:
             while True:
                 reader.refresh()
-                tensors = reader.receive(reader.request(n, self._bits), self._device)
+                tensors = reader.receive(reader.request(n, self._generator), self._device)
                 if tensors is not None:
                     return self._nest(tensors)
 
@@ -179,11 +179,11 @@ class ShardedBuffer:
     def _batches(self, n: int, prefetch: int) -> Iterator[Any]:
         reader, requests = self._reading(), deque[Request]()
         while True:
-            with self._fleet:
+            with self._pool:
                 if not requests:  # otherwise each reply brings its shard's size
                     reader.refresh()
                 while len(requests) <= prefetch:
-                    requests.append(reader.request(n, self._bits))
+                    requests.append(reader.request(n, self._generator))
                 tensors = reader.receive(requests.popleft(), self._device)
             if tensors is None:
                 requests.clear()
@@ -192,20 +192,20 @@ class ShardedBuffer:
 
     def stats(self) -> Stats:
         """The sums over the shards that are alive."""
-        with self._fleet:
+        with self._pool:
             return self._reading().stats(self._known_schema(), self._device)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the folder `path`, which every node must see. Dead shards come back from it."""
-        with self._fleet as fleet:
+        with self._pool as pool:
             description = {
                 "capacity": self.capacity,
                 "streams": self._streams,
                 "options": asdict(self._options),
-                "random": self._bits.state,
-                "route": [self._route.turn, self._route.taken],
+                "random": self._generator.state,
+                "route": [self._rotation.turn, self._rotation.taken],
             }
-            _saving.save(fleet, Path(path).absolute(), description)
+            _saving.save(pool, Path(path).absolute(), description)
 
     @classmethod
     def load(
@@ -222,8 +222,12 @@ class ShardedBuffer:
             options = Options(**index["options"])
             schema = index["schema"] and Schema.from_json(index["schema"])
             sizes = {"shards": len(index["files"]), "streams": index["streams"]}
-            capacity, author, bits = index["capacity"], str(index["author"]), np.random.PCG64()
-            bits.state = index["random"]
+            capacity, saved_by, generator = (
+                index["capacity"],
+                str(index["author"]),
+                np.random.PCG64(),
+            )
+            generator.state = index["random"]
             turn, taken = (whole_number("route", number, 0) for number in index["route"])
         try:
             Store(options, torch.device(device))
@@ -231,13 +235,13 @@ class ShardedBuffer:
             warn_once(f"A loaded buffer asks for {options} and gets the defaults: {error}")
             options = Options(options.codec, max_bytes=options.max_bytes)
         buffer = cls(capacity, device=device, actor_options=actor_options, **sizes, **vars(options))
-        buffer._bits, buffer._route.turn, buffer._route.taken = bits, turn, taken
+        buffer._generator, buffer._rotation.turn, buffer._rotation.taken = generator, turn, taken
         try:
-            with buffer._fleet as fleet:
+            with buffer._pool as pool:
                 if schema:
-                    fleet.board.propose_schema(schema)
-                fleet.board.post_save(str(folder), author)
-                fleet.ask("restore", range(buffer.shards))
+                    pool.registry.propose_schema(schema)
+                pool.registry.post_save(str(folder), saved_by)
+                pool.ask("restore", range(buffer.shards))
         except BaseException:
             buffer.close()
             raise
@@ -245,15 +249,15 @@ class ShardedBuffer:
 
     def close(self) -> None:
         """Ends the shards, for every handle. Ray also ends them once no handle is left."""
-        self._fleet.close()
+        self._pool.close()
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self._fleet, self._capacities, self._streams, self._options, str(self._device)
+        return self._pool, self._capacities, self._streams, self._options, str(self._device)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self._set_up(*state)
-        self._bits = np.random.PCG64()
-        self._route.start_anywhere(self._bits)
+        self._generator = np.random.PCG64()
+        self._rotation.start_anywhere(self._generator)
 
     def _host_options(self) -> OptionValues:
         """Writers and shards decode nothing, and need no device."""
@@ -262,11 +266,11 @@ class ShardedBuffer:
 
     def _reading(self) -> Reader:
         if self._reader is None:
-            self._reader = Reader(self._fleet, self._capacities, self._options, self._device)
+            self._reader = Reader(self._pool, self._capacities, self._options, self._device)
         return self._reader
 
     def _known_schema(self) -> Schema | None:
-        self._schema = self._schema or self._fleet.board.schema()
+        self._schema = self._schema or self._pool.registry.schema()
         return self._schema
 
     def _propose_schema(self, batch: Any) -> Schema:
@@ -274,7 +278,7 @@ class ShardedBuffer:
         schema = Schema.infer(batch, True)
         schema.flatten(batch, True)
         schema.new_columns(Store(Options(**self._host_options()), torch.device("cpu")), 1, 1)
-        self._schema = self._fleet.board.propose_schema(schema)
+        self._schema = self._pool.registry.propose_schema(schema)
         return self._schema
 
     def _nest(self, tensors: list[torch.Tensor]) -> Any:

@@ -41,10 +41,10 @@ def read_index(folder: Path) -> dict[str, Any]:
     return index
 
 
-def shard_file(folder: Path, author: str, shard: int) -> Path | None:
+def shard_file(folder: Path, saved_by: str, shard: int) -> Path | None:
     """Where a shard's items are, unless it had none."""
     index = read_index(folder)
-    if index["author"] != author:
+    if index["author"] != saved_by:
         raise FormatError(f"another buffer has since been saved to {folder}")
     name = index["files"][shard]
     return None if name is None else folder / name

@@ -11,7 +11,7 @@ from torchxb._core.stats import FieldStats, Stats
 from torchxb._delivery.packed import unpack
 from torchxb._store.store import Store
 from torchxb._tensor.schema import Schema
-from torchxb.ray._fleet import Call, Fleet
+from torchxb.ray._pool import Call, ShardPool
 from torchxb_kernels.interface import Refs
 
 
@@ -23,30 +23,32 @@ class Request(NamedTuple):
 
 class Reader:
     def __init__(
-        self, fleet: Fleet, capacities: list[int], options: Options, device: torch.device
+        self, pool: ShardPool, capacities: list[int], options: Options, device: torch.device
     ) -> None:
-        self._fleet, self._capacities = fleet, capacities
+        self._pool, self._capacities = pool, capacities
         self._store = Store(options, device)
 
     def refresh(self) -> None:
-        """Learns the shards' sizes. A full one stays full for life, so it is not asked."""
-        self._fleet.ask("ping", filter(self._is_growing, self._fleet.wait_for_live()))
+        """Learns the shards' sizes. A full one stays full for incarnation, so it is not asked."""
+        self._pool.ask("ping", filter(self._is_growing, self._pool.wait_for_live()))
 
-    def request(self, n: int, bits: np.random.BitGenerator) -> Request:
+    def request(self, n: int, generator: np.random.BitGenerator) -> Request:
         """Draws uniformly from all items last heard of. It waits for nothing."""
-        fleet = self._fleet
-        live = fleet.wait_for_live()
-        statuses = [fleet.statuses[shard] for shard in live]
+        pool = self._pool
+        live = pool.wait_for_live()
+        statuses = [pool.statuses[shard] for shard in live]
         starts = np.cumsum([0, *(status.items for status in statuses)])
         if not starts[-1]:
             but = "" if len(live) == len(self._capacities) else ", but for shards that are down"
             raise ValueError(f"the buffer is empty{but}: extend() first")
-        draws = self._store.kernels.draw(bits, int(starts[-1]), n)
+        draws = self._store.kernels.draw(generator, int(starts[-1]), n)
         # Sorted, a shard's rows lie together, and neighbours share their keys on the wire.
         ascending = np.argsort(draws)
         parts = np.split(draws[ascending], np.searchsorted(draws[ascending], starts[1:-1]))
         calls = [
-            fleet.call(shard, "pack", status.life, (part - start).tobytes())  # spares a pickle
+            pool.call(
+                shard, "pack", status.incarnation, (part - start).tobytes()
+            )  # spares a pickle
             for shard, status, part, start in zip(live, statuses, parts, starts, strict=False)
             if len(part) or self._is_growing(shard)
         ]
@@ -55,7 +57,7 @@ class Reader:
 
     def receive(self, request: Request, device: torch.device) -> list[torch.Tensor] | None:
         """A tensor for each column, or None if a shard died and the draw must be made again."""
-        replies = self._fleet.results(request.calls)
+        replies = self._pool.results(request.calls)
         packs = [packed for shard in request.sources if (packed := replies.get(shard))]
         if len(packs) < len(request.sources):
             return None
@@ -63,7 +65,7 @@ class Reader:
             return self._store.tensors(unpack(packs, self._store.kernels, request.order), device)
 
     def stats(self, schema: Schema | None, device: torch.device) -> Stats:
-        parts = [s for s in self._fleet.ask("stats", self._fleet.live()).values() if s.items]
+        parts = [s for s in self._pool.ask("stats", self._pool.live()).values() if s.items]
         capacity, store, fields = sum(self._capacities), self._store, {}
         if schema and parts:
             for name, column in zip(schema.names, schema.new_columns(store, 1, 1), strict=True):
@@ -84,4 +86,4 @@ class Reader:
         )
 
     def _is_growing(self, shard: int) -> bool:
-        return self._fleet.statuses[shard].items < self._capacities[shard]
+        return self._pool.statuses[shard].items < self._capacities[shard]

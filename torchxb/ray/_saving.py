@@ -6,43 +6,43 @@ from typing import Any
 
 from torchxb._core.errors import warn
 from torchxb.ray import _folder
-from torchxb.ray._fleet import Fleet
+from torchxb.ray._pool import ShardPool
 
 
-def save(fleet: Fleet, folder: Path, description: dict[str, Any]) -> None:
+def save(pool: ShardPool, folder: Path, description: dict[str, Any]) -> None:
     """Replaces any save in `folder`, or raises and leaves it as it was."""
-    board = fleet.board
+    registry = pool.registry
     folder.mkdir(exist_ok=True)
-    superseded, names = _folder.saved_names(folder), _folder.new_names(len(fleet.actors))
+    superseded, names = _folder.saved_names(folder), _folder.new_names(len(pool.actors))
     try:
-        saved = fleet.results(fleet.call(s, "save", folder / names[s]) for s in fleet.live())
+        saved = pool.results(pool.call(s, "save", folder / names[s]) for s in pool.live())
         for shard, name in enumerate(names):
             if shard not in saved:
-                _carry_over(fleet, shard, folder / name)
+                _carry_over(pool, shard, folder / name)
             elif not (folder / name).exists():
                 raise OSError(f"shard {shard} has another {folder}: use one that all nodes share")
         files = [name if (folder / name).exists() else None for name in names]
-        schema = board.schema()
-        index = {"author": board.name, "files": files, "schema": schema and schema.to_json()}
+        schema = registry.schema()
+        index = {"author": registry.name, "files": files, "schema": schema and schema.to_json()}
         _folder.write_index(folder, description | index)
     except Exception:
         _folder.remove(folder, names)
         raise
-    board.post_save(str(folder), board.name)
+    registry.post_save(str(folder), registry.name)
     for shard in saved:
-        if fleet.statuses[shard].complaint and (
+        if pool.statuses[shard].restore_error and (
             kept := _folder.set_aside(folder, superseded, shard)
         ):
             warn(f"Shard {shard} could not read its last save, so that is kept as {kept}.")
-    fleet.results(fleet.call(shard, "confirm_save", inserted) for shard, inserted in saved.items())
+    pool.results(pool.call(shard, "confirm_save", inserted) for shard, inserted in saved.items())
     _folder.remove(folder, superseded)
     if down := sorted(set(range(len(names))) - saved.keys()):
         warn(f"Shards {down} are down, so this save has only what their last one had, if any.")
 
 
-def _carry_over(fleet: Fleet, shard: int, path: Path) -> None:
+def _carry_over(pool: ShardPool, shard: int, path: Path) -> None:
     """A shard that is down must still be able to come back from its last save."""
-    last = fleet.board.last_save()
+    last = pool.registry.last_save()
     if last and Path(last[0]).exists():
         earlier = _folder.shard_file(Path(last[0]), last[1], shard)
         if earlier:

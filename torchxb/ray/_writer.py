@@ -19,7 +19,7 @@ _MOST_STEPS_IN_A_TURN = 256
 _FEWEST_TURNS = 8  # for each shard, so that several writers fill a small buffer evenly too
 
 
-class Route:
+class Rotation:
     """The shards take turns, each for a run of items. One round of turns fills them all exactly.
 
     So a lone writer's buffer holds its newest `capacity` items, as a single ring would.
@@ -31,9 +31,9 @@ class Route:
         self.turn = 0
         self.taken = 0  # in this turn
 
-    def start_anywhere(self, bits: np.random.BitGenerator) -> None:
+    def start_anywhere(self, generator: np.random.BitGenerator) -> None:
         """So that writers do not all queue at the same shard."""
-        self.turn = bits.random_raw() % (self._laps * len(self._capacities))
+        self.turn = generator.random_raw() % (self._laps * len(self._capacities))
 
     def next_run(self, live: Sequence[int], waiting: int) -> tuple[int, int]:
         """One of the `live` shards, and how many of the `waiting` items it should get."""

@@ -18,14 +18,14 @@ _NAMESPACE = b"torchxb"
 class Status(NamedTuple):
     """A shard at one moment. Of two, the later compares greater."""
 
-    life: int = 0  # how often it has been restarted
-    changes: int = 0  # in this life
+    incarnation: int = 0  # how often it has been restarted
+    changes: int = 0  # in this incarnation
     items: int = 0
     unsaved: int = 0  # of those items
-    complaint: str = ""  # why this life did not start from the last save
+    restore_error: str = ""  # why this incarnation did not start from the last save
 
 
-class Board:
+class Registry:
     def __init__(self) -> None:
         self.name = uuid.uuid4().hex
 
@@ -43,16 +43,16 @@ class Board:
         save = self._get("save")
         return None if save is None else (save[0], save[1])
 
-    def post_save(self, folder: str, author: str) -> None:
-        self._put("save", [folder, author])
+    def post_save(self, folder: str, saved_by: str) -> None:
+        self._put("save", [folder, saved_by])
 
-    def status(self, shard: int, life: int) -> Status | None:
-        """The last that a shard posted in that life."""
-        posted = self._get(f"{shard}/{life}")
+    def status(self, shard: int, incarnation: int) -> Status | None:
+        """The last that a shard posted in that incarnation."""
+        posted = self._get(f"{shard}/{incarnation}")
         return None if posted is None else Status(*posted)
 
     def post_status(self, shard: int, status: Status) -> None:
-        self._put(f"{shard}/{status.life}", status)
+        self._put(f"{shard}/{status.incarnation}", status)
 
     def clear(self) -> None:
         internal_kv._internal_kv_del(f"{self.name}/", del_by_prefix=True, namespace=_NAMESPACE)

@@ -16,38 +16,38 @@ from ray.exceptions import (
 )
 
 from torchxb._core.errors import warn
-from torchxb.ray._board import Board, Status
+from torchxb.ray._registry import Registry, Status
 
 _SECONDS_BETWEEN_PROBES = 0.1
 _SECONDS_FOR_A_RESTART = 300  # waited only when no shard at all is left to work with
 
 
 class ShardDownError(Exception):
-    """A shard did not answer. The fleet has taken note, and the caller tries another."""
+    """A shard did not answer. The pool has taken note, and the caller tries another."""
 
 
 class Call(NamedTuple):
     shard: int
-    life: int  # as far as the caller knew
+    incarnation: int  # as far as the caller knew
     reply: Future[tuple[Status, Any]]
     sent_at: float
 
 
-class Fleet:
+class ShardPool:
     """Use it in a `with` block, which warns of any deaths when the work is done."""
 
-    def __init__(self, actors: list[Any], board: Board, statuses: list[Status]) -> None:
+    def __init__(self, actors: list[Any], registry: Registry, statuses: list[Status]) -> None:
         self.actors = actors
-        self.board = board
+        self.registry = registry
         self.statuses = statuses
         self._lock = threading.RLock()
         self._probes: dict[int, Call] = {}  # one for each shard that is down
         self._gone: set[int] = set()  # those of them that Ray will not restart
-        self._news: list[str] = []
+        self._warnings: list[str] = []
         self._is_closed = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Fleet, (self.actors, self.board, self.statuses.copy())
+        return ShardPool, (self.actors, self.registry, self.statuses.copy())
 
     def __enter__(self) -> Self:
         if self._is_closed:
@@ -57,13 +57,13 @@ class Fleet:
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
-            news, self._news = self._news, []
-        for message in news:
+            messages, self._warnings = self._warnings, []
+        for message in messages:
             warn(message)
 
     def call(self, shard: int, method: str, *arguments: Any) -> Call:
         reply = getattr(self.actors[shard], method).remote(*arguments).future()
-        return Call(shard, self.statuses[shard].life, reply, time.monotonic())
+        return Call(shard, self.statuses[shard].incarnation, reply, time.monotonic())
 
     def result(self, call: Call) -> Any:
         try:
@@ -73,7 +73,7 @@ class Fleet:
         except (RayActorError, OutOfMemoryError, ObjectLostError):
             self._mark_down(call)
             raise ShardDownError from None
-        self._hear(call.shard, status)
+        self._record_status(call.shard, status)
         return result
 
     def results(self, calls: Iterable[Call]) -> dict[int, Any]:
@@ -119,13 +119,13 @@ class Fleet:
         if not self._is_closed and ray.is_initialized():
             for actor in self.actors:
                 ray.kill(actor)
-            self.board.clear()
+            self.registry.clear()
         self._is_closed = True
 
     def _read_probe(self, probe: Call) -> None:
         error = probe.reply.exception()
         if error is None:
-            self._hear(probe.shard, probe.reply.result()[0])
+            self._record_status(probe.shard, probe.reply.result()[0])
             del self._probes[probe.shard]
             self._gone.discard(probe.shard)
             return
@@ -136,25 +136,30 @@ class Fleet:
 
     def _mark_down(self, call: Call) -> None:
         with self._lock:
-            if call.shard not in self._probes and call.life == self.statuses[call.shard].life:
+            if (
+                call.shard not in self._probes
+                and call.incarnation == self.statuses[call.shard].incarnation
+            ):
                 self._probes[call.shard] = self.call(call.shard, "ping")
-                self._report_death(call.shard, call.life)
+                self._report_death(call.shard, call.incarnation)
 
-    def _hear(self, shard: int, status: Status) -> None:
+    def _record_status(self, shard: int, status: Status) -> None:
         with self._lock:
             known = self.statuses[shard]
-            for life in range(known.life + (shard in self._probes), status.life):
-                self._report_death(shard, life)
-            if status.life > known.life and status.complaint:
-                self._news.append(f"Shard {shard} has come back empty: {status.complaint}")
+            for incarnation in range(
+                known.incarnation + (shard in self._probes), status.incarnation
+            ):
+                self._report_death(shard, incarnation)
+            if status.incarnation > known.incarnation and status.restore_error:
+                self._warnings.append(f"Shard {shard} has come back empty: {status.restore_error}")
             self.statuses[shard] = max(known, status)
 
-    def _report_death(self, shard: int, life: int) -> None:
-        last = self.board.status(shard, life) or Status(life)
-        if self.statuses[shard].life == life:
+    def _report_death(self, shard: int, incarnation: int) -> None:
+        last = self.registry.status(shard, incarnation) or Status(incarnation)
+        if self.statuses[shard].incarnation == incarnation:
             last = max(last, self.statuses[shard])
         saved = last.items - last.unsaved
-        self._news.append(
+        self._warnings.append(
             f"{last.unsaved} items were lost: shard {shard} has died. Any others carry on, and if "
             "Ray can restart it, it comes back "
             + (f"from its last save, which has its other {saved}." if saved else "without them.")

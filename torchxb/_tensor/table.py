@@ -1,0 +1,129 @@
+"""A table of typed columns on a store, which reads and writes any rows and has no cursor."""
+
+from typing import Any, Self
+
+import torch
+
+from torchxb._core.stats import Stats
+from torchxb._core.values import whole_number
+from torchxb._io import snapshot
+from torchxb._io.archive import refusing_damage
+from torchxb._store.store import Store
+from torchxb._tensor.moments import Scale
+from torchxb._tensor.schema import Schema
+from torchxb_kernels.interface import Array, Refs, Rows
+
+MOST_ITEMS = 1 << 62
+
+
+class Table:
+    """Has `capacity` rows, and a column for each field. The first write fixes the fields.
+
+    The table does not know which rows are in use. Whoever does holds `store.guard.lock` around
+    each call, so that this knowledge and the rows change together.
+    """
+
+    def __init__(self, store: Store, capacity: int, streams: int, device: torch.device) -> None:
+        self.store = store
+        self.capacity = whole_number("capacity", capacity, 1, MOST_ITEMS)
+        self.streams = whole_number("streams", streams, 1, snapshot.MAX_STREAMS)
+        self.device = device
+        self.schema: Schema | None = None
+        self.columns: list[Any] = []  # in the order of the schema's leaves
+        self.scales: dict[int, Scale] = {}  # for the columns that are normalised when read
+
+    def require_schema(self) -> Schema:
+        if self.schema is None:
+            raise ValueError("the buffer has no fields yet: add() or extend() first")
+        return self.schema
+
+    def named_columns(self) -> dict[str, Any]:
+        return dict(zip(self.schema.names if self.schema else [], self.columns, strict=True))
+
+    def flags(self, name: str) -> Any:
+        """The column of a field that marks the ends of episodes."""
+        column = self.named_columns().get(name)
+        if column is None or column.size != self.capacity:
+            raise ValueError(
+                f"boundary={name!r} must name a field with one value an item, or be None. "
+                f"The fields are {self.require_schema().names}"
+            )
+        return column
+
+    def fix_fields(self, schema: Schema) -> None:
+        """Makes the columns before any write, unless the table has them already."""
+        if self.schema is None:
+            self.columns = schema.new_columns(self.store, self.capacity, self.streams)
+            self.schema = schema
+
+    def write(
+        self, schema: Schema, values: list[Any], rows: Rows, streams: Refs, wrapped: bool
+    ) -> None:
+        """Writes a value for each column, as `Store.write` does.
+
+        `schema` is the table's own, or for the first write the one that it is to have.
+        """
+        columns = self.columns or schema.new_columns(self.store, self.capacity, self.streams)
+        if len(streams):
+            self.store.write(schema.row_spec, columns, values, rows, streams, wrapped)
+        self.schema, self.columns = schema, columns
+
+    def read(self, rows: Refs) -> Any:
+        """These rows as a batch: normalised, on the device, and nested like an item."""
+        return (self.schema or self.require_schema()).nest(self.tensors(rows))
+
+    def tensors(self, rows: Refs, *extra: Array) -> list[torch.Tensor]:
+        """A tensor for each column, and then one for each `extra` array, in the same upload."""
+        store, schema = self.store, self.schema or self.require_schema()
+        batch = store.take(self.columns, (rows,))
+        batch += extra
+        tensors = schema.typed(store.tensors(batch, self.device))
+        for c, scale in self.scales.items():
+            tensors[c] = scale.apply(tensors[c])
+        return tensors
+
+    def read_stored(self, rows: Refs) -> Any:
+        """These rows as they were written: on the host, and not normalised."""
+        store, schema = self.store, self.require_schema()
+        arrays = store.decode(store.take(self.columns, (rows,)))
+        return schema.nest(schema.typed([torch.from_numpy(array) for array in arrays]))
+
+    def normalize(self, field: str, mean: Any, std: Any) -> None:
+        """Sets the scale of a field and its `next_` partner. A `mean` of None removes it."""
+        schema = self.require_schema()
+        both = schema.with_partner(schema.column_of(field))
+        kept = {c: scale for c, scale in self.scales.items() if c not in both}
+        added = {} if mean is None else {c: Scale(schema.leaves[c], mean, std) for c in both}
+        self.scales = kept | added
+
+    def stats(self, items: int) -> Stats:
+        """The sizes, given that the first `items` rows are in use."""
+        named = self.named_columns()
+        return self.store.stats(self.columns, named, items, self.capacity, self.device)
+
+    def state(self, for_file: bool) -> dict[str, Any]:
+        """The table as plain types and arrays. See `snapshot.dump` for `for_file`."""
+        return snapshot.dump(self.store, self.named_columns(), for_file) | {
+            "capacity": self.capacity,
+            "streams": self.streams,
+            "schema": self.schema and self.schema.to_json(),
+            "scales": {
+                self.require_schema().names[c]: {"mean": scale.mean, "std": scale.std}
+                for c, scale in self.scales.items()
+            },
+        }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any], device: torch.device) -> Self:
+        """Takes over the arrays of `state`. Raises FormatError if it is damaged."""
+        store, columns = snapshot.load(state)
+        with refusing_damage():
+            table = cls(store, state["capacity"], state["streams"], device)
+            if columns or state["schema"] is not None:
+                schema = table.schema = Schema.from_json(state["schema"])
+                table.columns = schema.loaded_columns(columns, table.capacity, table.streams)
+            for name, scale in state["scales"].items():
+                schema = table.require_schema()
+                c = schema.column_of(name)
+                table.scales[c] = Scale(schema.leaves[c], scale["mean"], scale["std"])
+        return table
