@@ -13,7 +13,7 @@ from torchxb._core.options import Backend, Options, OptionValues, Storage
 from torchxb._core.stats import Stats
 from torchxb._core.values import as_array, whole_number
 from torchxb._io.archive import FilePath
-from torchxb._store.store import Front, Store
+from torchxb._store.store import Store, StoreOwner
 from torchxb._tensor.datasets import d4rl_chunks, minari_chunks
 from torchxb._tensor.moments import mean_std
 from torchxb._tensor.ring import Ring
@@ -22,7 +22,7 @@ from torchxb._tensor.windows import Windows
 from torchxb_kernels.interface import Refs
 
 
-class TensorBuffer(Front, Dataset[Any]):
+class TensorBuffer(StoreOwner, Dataset[Any]):
     """A ring of compressed items: tensors, arrays, or nested dicts of them.
 
     The first item fixes the fields, with their shapes and dtypes. A field `next_x` shares its
@@ -115,7 +115,7 @@ class TensorBuffer(Front, Dataset[Any]):
         :raises ValueError: If the keys, a shape or a value do not fit the fields
         :raises MemoryError: If the buffer would pass `max_bytes`
         """
-        with self._store.guard.lock:
+        with self._store.lock:
             self._ring.add(item)
 
     def extend(self, batch: Any) -> None:
@@ -126,7 +126,7 @@ class TensorBuffer(Front, Dataset[Any]):
         :raises ValueError: If the keys, a shape or a value do not fit the fields
         :raises MemoryError: If the buffer would pass `max_bytes`
         """
-        with self._store.guard.lock:
+        with self._store.lock:
             self._ring.extend(batch)
 
     def sample(self, n: int) -> Any:
@@ -137,7 +137,7 @@ class TensorBuffer(Front, Dataset[Any]):
         :raises ValueError: If the buffer is empty
         """
         n, ring = whole_number("n", n, 0), self._ring
-        with self._store.guard.lock:
+        with self._store.lock:
             return ring.table.read(ring.randint(ring.require_items(), n))
 
     def sample_sequences(

@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from torchxb._core.backends import host_kernels
 from torchxb._core.errors import FormatError
 from torchxb._core.values import as_array, whole_number
 from torchxb._tensor.buffer import TensorBuffer, buffer_on, ring_of
@@ -48,7 +49,8 @@ class PrioritizedSampler:
         self._buffer = buffer
         self._alpha = _exponent("alpha", alpha)
         # An item's mass is its priority to the power alpha. The tree has one for each row.
-        self._tree = SumTree(buffer.capacity, ring_of(buffer).table.store.kernels)
+        backend = ring_of(buffer).table.store.options.backend
+        self._tree = SumTree(buffer.capacity, host_kernels(backend))
         self._highest_mass = 1.0
         self._most_mass = sys.float_info.max / 2 / buffer.capacity  # so that no sum overflows
         self._seen = 0  # how many ids have been given a priority

@@ -31,7 +31,7 @@ class Ring:
 
     @property
     def lock(self) -> threading.RLock:
-        return self.table.store.guard.lock
+        return self.table.store.lock
 
     def __len__(self) -> int:
         return min(self.inserted, self.table.capacity)
@@ -51,33 +51,25 @@ class Ring:
         table, at = self.table, self.inserted
         schema, stream = table.schema or Schema.infer(item, False), at % table.streams
         values, streams = schema.flatten(item, False), self._stream_numbers[stream : stream + 1]
-        self._write(schema, values, at % table.capacity, streams, at + 1)
+        row = at % table.capacity
+        table.write(schema, values, row, streams, row < at, [(self, "inserted", at + 1)])
 
     def extend(self, batch: Any) -> None:
-        schema = self.table.schema or Schema.infer(batch, True)
+        table, first, capacity = self.table, self.inserted, self.table.capacity
+        schema = table.schema or Schema.infer(batch, True)
         values = schema.flatten(batch, True)
-        self.append(schema, values, len(values[0]))
-
-    def append(self, schema: Schema, values: list[Any], count: int) -> None:
-        """Stores `count` items, given as a value for each column of `schema`."""
-        capacity, first, end = self.table.capacity, self.inserted, self.inserted + count
-        if count > capacity:  # The earlier items would be overwritten at once.
+        end = first + len(values[0])
+        if end - first > capacity:  # The earlier items would be overwritten at once.
             first, values = end - capacity, [value[-capacity:] for value in values]
-        streams = self._stream_numbers[wrapped_range(first, end, self.table.streams)]
-        self._write(schema, values, wrapped_range(first, end, capacity), streams, end)
+        rows = wrapped_range(first, end, capacity)
+        streams = self._stream_numbers[wrapped_range(first, end, table.streams)]
+        table.write(schema, values, rows, streams, end > capacity, [(self, "inserted", end)])
 
-    def _write(
-        self, schema: Schema, values: list[Any], rows: Rows, streams: Refs, end: int
-    ) -> None:
-        wrapped = end > self.table.capacity
-        try:
-            self.table.write(schema, values, rows, streams, wrapped)
-            self.inserted = end
-        except (KeyboardInterrupt, SystemExit):
-            if wrapped:  # The oldest items may be gone already, so the write must be finished.
-                self.table.write(schema, values, rows, streams, wrapped)
-                self.inserted = end
-            raise
+    def receive(self, schema: Schema, values: list[Any], count: int) -> None:
+        """Appends `count` items, at most the capacity, that another process has encoded."""
+        end, capacity = self.inserted + count, self.table.capacity
+        rows = np.arange(self.inserted, end, dtype=np.int64) % capacity
+        self.table.receive(schema, values, rows, end > capacity, [(self, "inserted", end)])
 
     def get(self, ids: Refs) -> Any:
         """The items with these ids, which the caller knows to be stored."""
@@ -85,7 +77,7 @@ class Ring:
 
     def randint(self, bound: int, count: int) -> Refs:
         """`count` uniform draws from `range(bound)`."""
-        return self.table.store.kernels.draw(self.generator, bound, count)
+        return self.table.store.draw(self.generator, bound, count)
 
     def state(self, for_file: bool) -> dict[str, Any]:
         own = {"kind": KIND, "inserted": self.inserted, "random": self.generator.state}

@@ -11,7 +11,7 @@ from torchxb._io.archive import refusing_damage
 from torchxb._store.store import Store
 from torchxb._tensor.moments import Scale
 from torchxb._tensor.schema import Schema
-from torchxb_kernels.interface import Array, Refs, Rows
+from torchxb_kernels.interface import Array, Assignment, Refs, Rows
 
 MOST_ITEMS = 1 << 62
 
@@ -19,7 +19,7 @@ MOST_ITEMS = 1 << 62
 class Table:
     """Has `capacity` rows, and a column for each field. The first write fixes the fields.
 
-    The table does not know which rows are in use. Whoever does holds `store.guard.lock` around
+    The table does not know which rows are in use. Whoever does holds `store.lock` around
     each call, so that this knowledge and the rows change together.
     """
 
@@ -50,23 +50,37 @@ class Table:
             )
         return column
 
-    def fix_fields(self, schema: Schema) -> None:
-        """Makes the columns before any write, unless the table has them already."""
-        if self.schema is None:
-            self.columns = schema.new_columns(self.store, self.capacity, self.streams)
-            self.schema = schema
-
     def write(
-        self, schema: Schema, values: list[Any], rows: Rows, streams: Refs, wrapped: bool
+        self,
+        schema: Schema,
+        values: list[Any],
+        rows: Rows,
+        streams: Refs,
+        wrapped: bool,
+        then: list[Assignment],
     ) -> None:
         """Writes a value for each column, as `Store.write` does.
 
         `schema` is the table's own, or for the first write the one that it is to have.
         """
-        columns = self.columns or schema.new_columns(self.store, self.capacity, self.streams)
+        columns = self.columns or self._first_columns(schema, then)
         if len(streams):
-            self.store.write(schema.row_spec, columns, values, rows, streams, wrapped)
-        self.schema, self.columns = schema, columns
+            self.store.write(schema.row_spec, columns, values, rows, streams, wrapped, then)
+        else:  # An empty batch still fixes the fields.
+            self.schema, self.columns = schema, columns
+
+    def receive(
+        self, schema: Schema, values: list[Any], rows: Refs, wrapped: bool, then: list[Assignment]
+    ) -> None:
+        """Like `write`, for values that another process has encoded."""
+        columns = self.columns or self._first_columns(schema, then)
+        self.store.receive(schema.row_spec, columns, values, rows, wrapped, then)
+
+    def _first_columns(self, schema: Schema, then: list[Assignment]) -> list[Any]:
+        """Makes columns that become the table's only if the write of `then` is committed."""
+        columns = schema.new_columns(self.store, self.capacity, self.streams)
+        then += [(self, "schema", schema), (self, "columns", columns)]
+        return columns
 
     def read(self, rows: Refs) -> Any:
         """These rows as a batch: normalised, on the device, and nested like an item."""

@@ -37,17 +37,30 @@ class ShardedBuffer:
 
     Items are as for `TensorBuffer`. Whoever calls `extend` encodes, and whoever samples decodes.
 
+    Once `ray.init` has been called:
+
+    >>> import torch
+    >>> from torchxb.ray import ShardedBuffer
+    >>> buffer = ShardedBuffer(1000, shards=2, seed=0)
+    >>> buffer.extend({"obs": torch.ones(10, 84, 84).tril(), "reward": torch.zeros(10)})
+    >>> len(buffer), buffer.sample(32)["obs"].shape
+    (10, torch.Size([32, 84, 84]))
+    >>> buffer.close()
+
     :param capacity: How many items all the shards keep together
     :param shards: How many actors share them
     :param device: Where batches are delivered. It may be assigned later
     :param streams: How many environments take turns in each writer
-    :param seed: For sampling through this handle. Copies of it draw their own
+    :param seed: The seed for sampling through this handle. Copies of it draw their own
     :param codec: As for `TensorBuffer`
-    :param backend: Who decodes, where `sample` is called
+    :param backend: What decodes, in the process where `sample` is called
     :param storage: Only `host`: the pages are in other processes
     :param pin_memory: As for `TensorBuffer`, where `sample` is called
     :param max_bytes: A budget for all the shards, of which each gets an equal part
     :param actor_options: For Ray's `.options()` of each shard, such as `resources` or `memory`
+    :raises ValueError: If a number is out of range, or an option is unknown or does not apply
+    :raises RuntimeError: If Ray has not been started
+    :raises BackendUnavailableError: If the chosen `backend` cannot run on this machine
     """
 
     __module__ = "torchxb.ray"
@@ -79,7 +92,7 @@ class ShardedBuffer:
         pool = ShardPool([], Registry(), [Status()] * shards)
         self._set_up(pool, capacities, streams, options, device)
         self._generator = np.random.PCG64(seed)
-        self._reading()  # a back end that cannot run here says so now
+        self._reading()  # A back end that cannot run here is refused before any shard starts.
         require_ray()
         self._start_shards(actor_options or {})
 
@@ -94,7 +107,8 @@ class ShardedBuffer:
         self._pool, self._capacities, self._streams = pool, capacities, streams
         self._options, self.device = options, device
         self._schema: Schema | None = None
-        self._reader: Reader | None = None  # a writer's machine need not have the learner's device
+        # The reader is made on first use, since a writer's machine may lack the learner's device.
+        self._reader: Reader | None = None
         self._writer: Writer | None = None
         self._writing = threading.Lock()
         self._rotation = Rotation(capacities, streams)
@@ -115,18 +129,22 @@ class ShardedBuffer:
 
     @property
     def capacity(self) -> int:
+        """How many items all the shards keep together."""
         return sum(self._capacities)
 
     @property
     def shards(self) -> int:
+        """How many actors share the items."""
         return len(self._capacities)
 
     @property
     def streams(self) -> int:
+        """How many environments take turns in each writer."""
         return self._streams
 
     @property
     def device(self) -> torch.device:
+        """Where this handle delivers batches. It may be assigned."""
         return self._device
 
     @device.setter
@@ -134,7 +152,7 @@ class ShardedBuffer:
         self._device = torch.device(device)
 
     def __len__(self) -> int:
-        """The items on the shards that are alive."""
+        """How many items the shards that are alive hold."""
         with self._pool as pool:
             return sum(pool.statuses[shard].items for shard in pool.ask("ping", pool.live()))
 
@@ -142,9 +160,14 @@ class ShardedBuffer:
         return f"ShardedBuffer({self.capacity}, shards={self.shards})"
 
     def extend(self, batch: Any) -> None:
-        """Encodes the items along the first axis of `batch`, and returns once shards have them.
+        """Encodes several items, and returns once shards have stored them.
 
-        A batch that does not fit the fields raises, and none of it is stored.
+        :param batch: Like an item, with one more axis in front on every value
+        :raises TypeError: If a value is not made of plain numbers. Nothing is stored
+        :raises ValueError: If the batch does not fit the fields. Nothing is stored
+        :raises MemoryError: If a shard would pass its part of `max_bytes`. The items that other
+            shards have taken by then stay
+        :raises RuntimeError: If the buffer is closed, or its shards cannot be reached
         """
         with self._pool as pool, self._writing:
             schema = self._known_schema() or self._propose_schema(batch)
@@ -155,7 +178,7 @@ class ShardedBuffer:
                 shard, count = self._rotation.next_run(pool.wait_for_live(), len(values[0]))
                 encoded = self._writer.encode([value[:count] for value in values])
                 try:
-                    pool.result(pool.call(shard, "store", self._writer.name, count, encoded))
+                    pool.result(pool.call(shard, "store", count, encoded))
                 except ShardDownError:
                     continue
                 self._rotation.taken += count
@@ -163,7 +186,13 @@ class ShardedBuffer:
                 values = [value[count:] for value in values]
 
     def sample(self, n: int) -> Any:
-        """`n` items, drawn uniformly with replacement from all the shards."""
+        """Draws items uniformly from all the shards, with replacement.
+
+        :param n: How many items to draw
+        :return: A batch nested like an item, of tensors shaped `(n, ...)` on `device`
+        :raises ValueError: If the buffer is empty
+        :raises RuntimeError: If the buffer is closed, or no shard is left
+        """
         n, reader = whole_number("n", n, 1), self._reading()
         with self._pool:
             while True:
@@ -173,14 +202,19 @@ class ShardedBuffer:
                     return self._nest(tensors)
 
     def batches(self, n: int, *, prefetch: int = 2) -> Iterator[Any]:
-        """Endless samples of `n`. Shards pack the next `prefetch` of them while you train."""
+        """Samples endlessly, with the shards packing the next batches while you train.
+
+        :param n: How many items each batch has
+        :param prefetch: How many batches are requested ahead
+        :return: An iterator of batches, which raises what `sample` raises
+        """
         return self._batches(whole_number("n", n, 1), whole_number("prefetch", prefetch, 0))
 
     def _batches(self, n: int, prefetch: int) -> Iterator[Any]:
         reader, requests = self._reading(), deque[Request]()
         while True:
             with self._pool:
-                if not requests:  # otherwise each reply brings its shard's size
+                if not requests:  # Later, each reply brings its shard's size.
                     reader.refresh()
                 while len(requests) <= prefetch:
                     requests.append(reader.request(n, self._generator))
@@ -191,12 +225,19 @@ class ShardedBuffer:
                 yield self._nest(tensors)
 
     def stats(self) -> Stats:
-        """The sums over the shards that are alive."""
+        """Measures the buffer.
+
+        :return: The sums over the shards that are alive, and each field's codec and back end
+        """
         with self._pool:
             return self._reading().stats(self._known_schema(), self._device)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the folder `path`, which every node must see. Dead shards come back from it."""
+        """Has every shard write its items to a folder. A shard that dies later restarts from it.
+
+        :param path: The folder, which every node must see. A save that is there is replaced
+        :raises OSError: If a file cannot be written. The earlier save is then still whole
+        """
         with self._pool as pool:
             description = {
                 "capacity": self.capacity,
@@ -215,7 +256,15 @@ class ShardedBuffer:
         *,
         actor_options: Mapping[str, Any] | None = None,
     ) -> Self:
-        """Starts as many shards as were saved, each of which reads its own file."""
+        """Starts as many shards as were saved, each of which reads its own file.
+
+        :param path: The folder that `save` wrote, which every node must see
+        :param device: Where batches are delivered
+        :param actor_options: For Ray's `.options()` of each shard
+        :return: A handle to the new shards
+        :raises FormatError: If the folder is not a saved buffer, or a file in it is damaged
+        :raises OSError: If a file cannot be read
+        """
         folder = Path(path).absolute()
         index = _folder.read_index(folder)
         with refusing_damage():
@@ -260,7 +309,7 @@ class ShardedBuffer:
         self._rotation.start_anywhere(self._generator)
 
     def _host_options(self) -> OptionValues:
-        """Writers and shards decode nothing, and need no device."""
+        """The options for writers and shards, which decode nothing and so need no device."""
         backend = self._options.backend if self._options.backend in ("native", "numpy") else "auto"
         return {"codec": self._options.codec, "backend": backend}
 
@@ -274,7 +323,7 @@ class ShardedBuffer:
         return self._schema
 
     def _propose_schema(self, batch: Any) -> Schema:
-        """A batch that cannot be stored must not fix the fields."""
+        """Fixes the fields for all handles, once this batch is known to be storable."""
         schema = Schema.infer(batch, True)
         schema.flatten(batch, True)
         schema.new_columns(Store(Options(**self._host_options()), torch.device("cpu")), 1, 1)

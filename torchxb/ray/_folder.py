@@ -42,7 +42,7 @@ def read_index(folder: Path) -> dict[str, Any]:
 
 
 def shard_file(folder: Path, saved_by: str, shard: int) -> Path | None:
-    """Where a shard's items are, unless it had none."""
+    """The file with a shard's items, or None if it had none."""
     index = read_index(folder)
     if index["author"] != saved_by:
         raise FormatError(f"another buffer has since been saved to {folder}")
@@ -51,12 +51,12 @@ def shard_file(folder: Path, saved_by: str, shard: int) -> Path | None:
 
 
 def saved_names(folder: Path) -> list[str]:
-    """The shards' files that are there, also from saves that were cut short."""
+    """The shards' files in the folder, including those of saves that were cut short."""
     return [path.name for path in folder.iterdir() if _LEFT_OVER.fullmatch(path.name)]
 
 
 def set_aside(folder: Path, names: Iterable[str], shard: int) -> list[str]:
-    """Gives a shard's files among these the names of files that no save removes."""
+    """Renames a shard's files among `names` so that no save removes them."""
     own = (name for name in names if name.startswith(f"shard-{shard}-"))
     return [(folder / name).rename(folder / f"unread-{name}").name for name in own]
 

@@ -16,9 +16,11 @@ from torchxb_kernels.interface import Refs
 
 
 class Request(NamedTuple):
+    """The calls that fetch one batch."""
+
     calls: list[Call]
     sources: list[int]  # the shards that were asked for items
-    order: Refs  # from their items end to end, back to the order of the draws
+    order: Refs  # puts their items, laid end to end, back in the order of the draws
 
 
 class Reader:
@@ -29,11 +31,11 @@ class Reader:
         self._store = Store(options, device)
 
     def refresh(self) -> None:
-        """Learns the shards' sizes. A full one stays full for incarnation, so it is not asked."""
+        """Learns the shards' sizes. A full one stays full until it dies, so it is not asked."""
         self._pool.ask("ping", filter(self._is_growing, self._pool.wait_for_live()))
 
     def request(self, n: int, generator: np.random.BitGenerator) -> Request:
-        """Draws uniformly from all items last heard of. It waits for nothing."""
+        """Draws uniformly by the shards' last known sizes, and does not wait for the replies."""
         pool = self._pool
         live = pool.wait_for_live()
         statuses = [pool.statuses[shard] for shard in live]
@@ -41,14 +43,13 @@ class Reader:
         if not starts[-1]:
             but = "" if len(live) == len(self._capacities) else ", but for shards that are down"
             raise ValueError(f"the buffer is empty{but}: extend() first")
-        draws = self._store.kernels.draw(generator, int(starts[-1]), n)
-        # Sorted, a shard's rows lie together, and neighbours share their keys on the wire.
+        draws = self._store.draw(generator, int(starts[-1]), n)
+        # Sorting groups the draws by shard, and lets neighbours share a key frame in the reply.
+        # The rows travel as bytes, which Ray need not pickle.
         ascending = np.argsort(draws)
         parts = np.split(draws[ascending], np.searchsorted(draws[ascending], starts[1:-1]))
         calls = [
-            pool.call(
-                shard, "pack", status.incarnation, (part - start).tobytes()
-            )  # spares a pickle
+            pool.call(shard, "pack", status.incarnation, (part - start).tobytes())
             for shard, status, part, start in zip(live, statuses, parts, starts, strict=False)
             if len(part) or self._is_growing(shard)
         ]
@@ -61,7 +62,7 @@ class Reader:
         packs = [packed for shard in request.sources if (packed := replies.get(shard))]
         if len(packs) < len(request.sources):
             return None
-        with self._store.guard.lock:
+        with self._store.lock:
             return self._store.tensors(unpack(packs, self._store.kernels, request.order), device)
 
     def stats(self, schema: Schema | None, device: torch.device) -> Stats:

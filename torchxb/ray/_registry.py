@@ -1,4 +1,4 @@
-"""The little that must outlive a shard, or that all handles must agree on.
+"""A buffer's metadata that must outlive a shard, or that all handles must agree on.
 
 It is kept in the key-value store of Ray's head node, so it needs no process of its own. No item
 goes there, and no call of `extend` or `sample` waits for it after the first.
@@ -16,12 +16,12 @@ _NAMESPACE = b"torchxb"
 
 
 class Status(NamedTuple):
-    """A shard at one moment. Of two, the later compares greater."""
+    """A shard at one moment. Of two statuses, the later one compares greater."""
 
-    incarnation: int = 0  # how often it has been restarted
-    changes: int = 0  # in this incarnation
+    incarnation: int = 0  # how often the shard has been restarted
+    changes: int = 0  # how often its items have changed in this incarnation
     items: int = 0
-    unsaved: int = 0  # of those items
+    unsaved: int = 0  # how many of those items are in no save
     restore_error: str = ""  # why this incarnation did not start from the last save
 
 
@@ -39,7 +39,7 @@ class Registry:
         return Schema.from_json(self._get("schema"))
 
     def last_save(self) -> tuple[str, str] | None:
-        """Its folder, and the name of the buffer that wrote it."""
+        """The last save's folder, and the name of the buffer that wrote it."""
         save = self._get("save")
         return None if save is None else (save[0], save[1])
 
@@ -47,7 +47,7 @@ class Registry:
         self._put("save", [folder, saved_by])
 
     def status(self, shard: int, incarnation: int) -> Status | None:
-        """The last that a shard posted in that incarnation."""
+        """The last status that a shard posted in that incarnation."""
         posted = self._get(f"{shard}/{incarnation}")
         return None if posted is None else Status(*posted)
 

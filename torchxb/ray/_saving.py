@@ -41,7 +41,7 @@ def save(pool: ShardPool, folder: Path, description: dict[str, Any]) -> None:
 
 
 def _carry_over(pool: ShardPool, shard: int, path: Path) -> None:
-    """A shard that is down must still be able to come back from its last save."""
+    """Copies a missing shard's file from the last save, so that it can still restart from it."""
     last = pool.registry.last_save()
     if last and Path(last[0]).exists():
         earlier = _folder.shard_file(Path(last[0]), last[1], shard)

@@ -9,13 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchxb._core.array import by_field
 from torchxb._core.errors import FormatError
-from torchxb._core.field import Field
 from torchxb._core.options import Options, OptionValues
 from torchxb._core.stats import Stats
 from torchxb._delivery.packed import Arena, Packed, pack
-from torchxb._store.parcel import Receiver
 from torchxb._store.store import Store
 from torchxb._tensor.ring import Ring
 from torchxb._tensor.table import Table
@@ -39,7 +36,6 @@ class Shard:
         streams = max(2, streams, capacity // _ITEMS_FOR_EACH_STREAM)
         store = Store(Options(**options), _CPU)
         self._ring = Ring(Table(store, capacity, streams, _CPU), None)
-        self._receivers: dict[Field, Receiver] = {}
         self._saved = 0  # how many items had been inserted at the last save
         self._arena = Arena(0)  # Reused, since Ray copies each reply before the next call.
         incarnation = 0
@@ -60,19 +56,11 @@ class Shard:
     def ping(self) -> tuple[Status, None]:
         return self._status, None
 
-    def store(self, writer: bytes, count: int, values: list[Any]) -> tuple[Status, None]:
+    def store(self, count: int, values: list[Any]) -> tuple[Status, None]:
         """Stores what `Writer.encode` made of at most `capacity` items, or changes nothing."""
-        table = self._ring.table
-        schema = table.schema or self._registry.schema()
+        schema = self._ring.table.schema or self._registry.schema()
         assert schema is not None, "a writer posts the schema before it sends items"
-        table.fix_fields(schema)
-        for field, members in by_field(table.columns).items():
-            if field not in self._receivers:
-                self._receivers[field] = Receiver(field)
-            block = self._receivers[field].receive(writer, values[members[0]])
-            for c in members:
-                values[c] = block
-        self._ring.append(schema, values, count)
+        self._ring.receive(schema, values, count)
         return self._note_change(), None
 
     def pack(self, incarnation: int, rows: bytes) -> tuple[Status, Packed | None]:
@@ -110,7 +98,7 @@ class Shard:
             is_alike = table.schema is None or (schema and table.schema.leaves == schema.leaves)
             if table.capacity != self._ring.table.capacity or table.streams < 2 or not is_alike:
                 raise FormatError(f"{path} is not a shard of this buffer")
-            self._ring, self._receivers, self._saved = ring, {}, ring.inserted
+            self._ring, self._saved = ring, ring.inserted
         return self._note_change(), None
 
     def _note_change(self) -> Status:

@@ -1,38 +1,36 @@
 """The writing end of a handle: encodes items, and says which shard they go to."""
 
-import uuid
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from torchxb._core.array import by_field
 from torchxb._core.options import Options
-from torchxb._store.parcel import gather
 from torchxb._store.store import Store
+from torchxb._store.transfer import Sender
 from torchxb._tensor.schema import Schema
 from torchxb_kernels.interface import Array
 
 # Moving to another shard repeats a key and a stack for each stream: about 3% at this rate.
 _MOST_STEPS_IN_A_TURN = 256
-_FEWEST_TURNS = 8  # for each shard, so that several writers fill a small buffer evenly too
+_FEWEST_TURNS = 8  # for each shard, so that several writers also fill a small buffer evenly
 
 
 class Rotation:
     """The shards take turns, each for a run of items. One round of turns fills them all exactly.
 
-    So a lone writer's buffer holds its newest `capacity` items, as a single ring would.
+    A lone writer's buffer therefore holds its newest `capacity` items, as one ring would.
     """
 
     def __init__(self, capacities: Sequence[int], streams: int) -> None:
         self._capacities = capacities
         self._laps = max(_FEWEST_TURNS, -(-max(capacities) // (_MOST_STEPS_IN_A_TURN * streams)))
         self.turn = 0
-        self.taken = 0  # in this turn
+        self.taken = 0  # how many items the shard has taken in this turn
 
     def start_anywhere(self, generator: np.random.BitGenerator) -> None:
-        """So that writers do not all queue at the same shard."""
+        """Starts at a random turn, so that writers do not all queue at the same shard."""
         self.turn = generator.random_raw() % (self._laps * len(self._capacities))
 
     def next_run(self, live: Sequence[int], waiting: int) -> tuple[int, int]:
@@ -47,24 +45,14 @@ class Rotation:
 
 
 class Writer:
-    """Its pages hold only the recent records that the next items may share."""
+    """Encodes one handle's items, whose streams take turns."""
 
     def __init__(self, schema: Schema, options: Options, streams: int) -> None:
-        self.name = uuid.uuid4().bytes
-        self.written = 0  # items that shards have taken
+        self.written = 0  # how many items the shards have taken
         self._streams = streams
-        store = Store(options, torch.device("cpu"))
-        self._groups = by_field(schema.new_columns(store, 1, streams))
+        self._sender = Sender(schema.new_columns(Store(options, torch.device("cpu")), 1, streams))
 
     def encode(self, values: list[Array]) -> list[Any]:
-        """`values`, with a parcel in place of each group of compressed columns."""
-        streams = (self.written + np.arange(len(values[0]), dtype=np.int64)) % self._streams
-        encoded: list[Any] = values.copy()
-        for field, members in self._groups.items():
-            block = field.encode([values[c] for c in members], streams)
-            field.commit(block)
-            parcel = gather(field.pages, block.refs)
-            for c, refs in zip(members, block.refs, strict=True):
-                encoded[c] = parcel  # pickled once
-                field.pages.release(refs)
-        return encoded
+        """Turns an array for each column into the values for `Shard.store`."""
+        ids = self.written + np.arange(len(values[0]), dtype=np.int64)
+        return self._sender.encode(values, ids % self._streams)
