@@ -14,6 +14,10 @@ class Kind(enum.IntEnum):
     LZ4 = 3
     ZSTD = 4
     GZIP = 5
+    PIXEL_KEY = 6
+    PIXEL_DELTA = 7
+    ROOT = 8
+    PIXEL_ROOT = 9
 
 
 class KindInfo(NamedTuple):
@@ -23,19 +27,33 @@ class KindInfo(NamedTuple):
     # The kinds that its base may be of. If there are any, the payload starts with a LINK to it.
     bases: tuple[Kind, ...] = ()
     is_tiled: bool = False  # whether the payload is a row of tiles that decode separately
+    is_root: bool = False  # whether the payload starts with a DIGEST
+    shared_header: int = 0  # how many bytes at the payload's start must be the same in the base's
 
+
+IMAGE_HEADER = struct.Struct("<BBHH")  # of a pixel payload: channels, interleaved, height, width
 
 KINDS = {
     Kind.RAW: KindInfo("none", is_tiled=True),
     Kind.KEY: KindInfo("rle", is_tiled=True),
-    Kind.DELTA: KindInfo("rle", bases=(Kind.RAW, Kind.KEY), is_tiled=True),
+    Kind.DELTA: KindInfo("rle", bases=(Kind.RAW, Kind.KEY, Kind.DELTA, Kind.ROOT), is_tiled=True),
     Kind.LZ4: KindInfo("lz4"),
     Kind.ZSTD: KindInfo("zstd"),
     Kind.GZIP: KindInfo("gzip"),
+    Kind.PIXEL_KEY: KindInfo("pixel", is_tiled=True),
+    Kind.PIXEL_DELTA: KindInfo(
+        "pixel",
+        bases=(Kind.PIXEL_KEY, Kind.PIXEL_DELTA, Kind.PIXEL_ROOT),
+        is_tiled=True,
+        shared_header=IMAGE_HEADER.size,
+    ),
+    Kind.ROOT: KindInfo("rle", is_tiled=True, is_root=True),
+    Kind.PIXEL_ROOT: KindInfo("pixel", is_tiled=True, is_root=True),
 }
 
 STACK_HEADER = struct.Struct("<BB")  # frames, axis
 LINK = struct.Struct("<I")  # distance back to a record; 0 is a frame of zeros
+DIGEST = struct.Struct("<Q")  # the same in every copy of a root
 RECORD_HEADER = struct.Struct("<BI")  # kind, payload bytes
 TILE_HEADER = struct.Struct("<BHH")  # marked blocks, marked groups, literals
 TILE_BYTES = 8192

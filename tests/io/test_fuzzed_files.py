@@ -162,6 +162,7 @@ def fuzzer(tmp_path_factory):
     kernels = [
         *SOURCES.glob("simd/*.c"),
         *SOURCES.glob("codec/*.c"),
+        *SOURCES.glob("pixel/*.c"),
     ]
     source = Path(__file__).parents[1] / "kernels/c/fuzz-pages.c"
     subprocess.run(["gcc", *flags, f"-I{SOURCES}", source, *kernels, "-o", program], check=True)

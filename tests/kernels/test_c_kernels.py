@@ -4,23 +4,26 @@ On Debian they need gcc-aarch64-linux-gnu, libc6-dev-arm64-cross, qemu-user, cla
 libclang-rt-dev. A missing tool is a failure: a skipped test would say nothing about NEON.
 """
 
+import itertools
 import struct
 import subprocess
 import sysconfig
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+import pictures
 from torchxb_kernels import native
 from torchxb_kernels.format import TILE_BYTES
-from torchxb_kernels.reference import rle
+from torchxb_kernels.reference import pixel, rle
 
 pytestmark = pytest.mark.slow
 
 PROGRAMS = Path(__file__).parent / "c"
 SOURCES = Path(__file__).parents[2] / "kernels/torchxb_kernels/native/csrc"
-KERNELS = [*SOURCES.glob("simd/*.c"), *SOURCES.glob("codec/*.c")]
+KERNELS = [path for part in ("simd", "codec", "pixel") for path in SOURCES.glob(f"{part}/*.c")]
 
 STRICT = ["-std=c11", "-Wall", "-Wextra", "-Werror", f"-I{SOURCES}"]
 SANITIZED = ["-O2", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
@@ -60,6 +63,10 @@ def run_program(request, tmp_path_factory):
     return build_and_run
 
 
+def counted(data):
+    return struct.pack("<I", len(data)) + bytes(data)
+
+
 def patchy(rng, length, densities):
     """Marks in stretches of any length, each with one of the densities."""
     stretches = np.repeat(rng.choice(densities, length), rng.choice([3, 20, 100, 700], length))
@@ -83,9 +90,6 @@ def rle_cases(tmp_path_factory):
     edges = [at + extra for at in (66, 512, 4096, TILE_BYTES) for extra in range(-65, 66)]
     windows += [(start, length) for start in (region, 2 * region) for length in edges]
 
-    def counted(data):
-        return struct.pack("<I", len(data)) + bytes(data)
-
     path = tmp_path_factory.mktemp("rle") / "cases"
     with path.open("wb") as file:
         file.write(counted(key) + counted(frame))
@@ -103,6 +107,55 @@ def test_rle_gives_the_references_bytes_at_every_length(run_program, rle_cases):
     path, count = rle_cases
     with path.open("rb") as cases:
         assert run_program("test-rle", cases) == count
+
+
+def damaged(rng, payload):
+    """The payload cut short, or with a byte changed. Its start has most of the headers."""
+    data = np.frombuffer(payload, np.uint8).copy()
+    at = rng.integers(min(len(data), rng.choice([24, 200, len(data)])))
+    data[at] ^= rng.choice([1, 2, 16, 128, rng.integers(1, 256)])
+    return data[: at + 1] if rng.random() < 0.1 else data
+
+
+@pytest.fixture(scope="module")
+def pixel_cases(tmp_path_factory):
+    """The input of test-pixel.c, and how many cases it has."""
+    rng, cases, accepted = np.random.default_rng(0), [], []
+    kinds = [
+        *(partial(pictures.drawn, colours=n) for n in (1, 5, 40, 300)),
+        *(partial(pictures.textured, colours=n) for n in (2, 16, 17, 256, 257)),
+        *(partial(pictures.filmed, noise=level) for level in (0, 1, 20)),
+        pictures.noise,
+        lambda rng, shape: np.zeros(shape, np.uint8),
+    ]
+    sizes = [(1, 1), (3, 7), (2, 33), (17, 31), (84, 84), (127, 40), (128, 32), (131, 65)]
+    for kind, size, channels in itertools.product(kinds, sizes, range(1, 5)):
+        image, shape = pixel.Image(channels, rng.integers(2), *size), (channels, *size)
+        before = [kind(rng, shape) for _ in range(rng.choice([1, 1, 2]))]
+        after = [pictures.with_patch(rng, old, rng.choice(kinds)(rng, shape)) for old in before]
+        order = (0, 2, 3, 1) if image.interleaved else (0, 1, 2, 3)
+        key, frame = (np.transpose(images, order).ravel() for images in (before, after))
+        for source, base in (key, None), (frame, None), (frame, key):
+            payload = pixel.encode(source, base, image)
+            parts = [source, b"" if base is None else base, payload]
+            for data in (damaged(rng, payload) for _ in range(4)):
+                try:
+                    parts += [data, pixel.decode(data, base, len(source))]
+                except ValueError:
+                    parts += [data, b""]
+                accepted.append(len(parts[-1]) > 0)
+            cases.append(b"".join(map(counted, [*parts, b""])))
+    assert 0.1 < np.mean(accepted) < 0.9
+    path = tmp_path_factory.mktemp("pixel") / "cases"
+    path.write_bytes(b"".join(cases))
+    yield path, len(cases)
+    path.unlink()
+
+
+def test_pixel_gives_the_references_bytes_and_refuses_what_it_does(run_program, pixel_cases):
+    path, count = pixel_cases
+    with path.open("rb") as cases:
+        assert run_program("test-pixel", cases) == count
 
 
 def test_stacks_of_every_layout_come_back(run_program):

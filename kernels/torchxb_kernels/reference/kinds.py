@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchxb_kernels.format import Kind
+from torchxb_kernels.format import KINDS, Kind
 from torchxb_kernels.interface import Expand
-from torchxb_kernels.reference import rle
+from torchxb_kernels.reference import pixel, rle
+from torchxb_kernels.reference.digest import digest
 from torchxb_kernels.reference.lz4_check import check_lz4
 from torchxb_kernels.reference.records import Record
 from torchxb_kernels.reference.rle import Bytes
@@ -29,6 +30,10 @@ _READERS = {
     Kind.LZ4: _Reader(check=check_lz4),
     Kind.ZSTD: _Reader(),
     Kind.GZIP: _Reader(),
+    Kind.PIXEL_KEY: _Reader(pixel.decode),
+    Kind.PIXEL_DELTA: _Reader(pixel.decode),
+    Kind.ROOT: _Reader(rle.decode),
+    Kind.PIXEL_ROOT: _Reader(pixel.decode),
 }
 
 
@@ -42,6 +47,8 @@ def decode_record(record: Record, base: Bytes | None, length: int, expand: Expan
 
 def check_record(record: Record, length: int, expand: Expand) -> None:
     """Raises ValueError unless the record decodes safely over any base."""
+    if KINDS[record.kind].is_root and record.digest != digest(record.payload.tobytes()):
+        raise ValueError("a root does not have its digest")
     check = _READERS[record.kind].check
     if check is None:
         base = np.zeros(length, np.uint8) if record.base_at else None

@@ -8,10 +8,11 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from torchxb_kernels.format import IMAGE_HEADER
+
 Bytes: TypeAlias = NDArray[np.uint8]
 Marks: TypeAlias = NDArray[np.bool_]
 
-IMAGE_HEADER = struct.Struct("<BBHH")  # channels, interleaved, height, width
 TILE_SIZE = struct.Struct("<H")
 PALETTE_HEADER = struct.Struct("<BBHH")  # index bits, marked blocks, marked groups, colours
 RESIDUAL_HEADER = struct.Struct("<BB")  # RESIDUAL, marked blocks

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from torchxb_kernels.format import (
+    DIGEST,
     KINDS,
     LINK,
     MAX_CHAIN,
@@ -25,8 +26,9 @@ class Stack(NamedTuple):
 
 class Record(NamedTuple):
     kind: Kind
-    payload: Bytes  # after the link, if there is one
+    payload: Bytes  # after any link or digest
     base_at: int = 0  # the record that this one is a difference from, or 0
+    digest: int = 0  # a root's, which all its copies share
 
     @property
     def key_at(self) -> int:
@@ -49,6 +51,9 @@ def read_record(table: PageTable, at: int, frame_bytes: int) -> Record:
     kind, size = RECORD_HEADER.unpack(_locate(table, at, 0, RECORD_HEADER.size).data)
     _require(size == frame_bytes if kind == Kind.RAW else 0 < size <= frame_bytes)
     payload = _locate(table, at, RECORD_HEADER.size, size)
+    if KINDS[Kind(kind)].is_root:
+        _require(size > DIGEST.size)
+        return Record(Kind(kind), payload[DIGEST.size :], 0, *DIGEST.unpack_from(payload.data))
     if not KINDS[Kind(kind)].bases:
         return Record(Kind(kind), payload)
     _require(size > LINK.size)
@@ -64,13 +69,15 @@ def read_chain(table: PageTable, at: int, frame_bytes: int) -> dict[int, Record]
     while record.base_at:
         base = chain[record.base_at] = read_record(table, record.base_at, frame_bytes)
         _require(len(chain) <= MAX_CHAIN and base.kind in KINDS[record.kind].bases)
+        header = slice(KINDS[record.kind].shared_header)
+        _require(record.payload[header].tobytes() == base.payload[header].tobytes())
         record = base
     return chain
 
 
 def read_key(table: PageTable, at: int, frame_bytes: int) -> Record:
     key = read_record(table, at, frame_bytes)
-    _require(key.kind in KINDS[Kind.DELTA].bases)
+    _require(key.kind <= Kind.KEY)
     return key
 
 

@@ -13,12 +13,15 @@
 #if defined(__GNUC__) || defined(__clang__)
 #define USES(features) __attribute__((target(features)))
 #define ALWAYS_INLINE static inline __attribute__((always_inline))
+/* Before a loop with a small constant count, so that the arrays which it indexes stay in registers. */
+#define UNROLLED _Pragma("GCC unroll 8")
 /* Without the empty asm, GCC finds that a function of prefetches does nothing, and drops its calls. */
 #define PREFETCH(address) do { __builtin_prefetch(address); __asm__ volatile(""); } while (0)
 ALWAYS_INLINE unsigned lowest_bit(uint64_t bits) { return (unsigned)__builtin_ctzll(bits); }
 #else
 #include <intrin.h>
 #define USES(features)
+#define UNROLLED
 #define ALWAYS_INLINE static __forceinline
 #ifdef TXB_X86
 #define PREFETCH(address) _mm_prefetch((const char *)(address), _MM_HINT_T0)

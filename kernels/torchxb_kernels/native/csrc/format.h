@@ -11,11 +11,15 @@
 #endif
 
 /* codec/kinds.c says what each kind of record is. */
-enum { KIND_RAW, KIND_KEY, KIND_DELTA, KIND_LZ4, KIND_ZSTD, KIND_GZIP, KIND_COUNT };
+enum {
+    KIND_RAW, KIND_KEY, KIND_DELTA, KIND_LZ4, KIND_ZSTD, KIND_GZIP,
+    KIND_PIXEL_KEY, KIND_PIXEL_DELTA, KIND_ROOT, KIND_PIXEL_ROOT, KIND_COUNT,
+};
 
 enum {
     STACK_HEADER = 2,  /* u8 frames, u8 axis */
     LINK_BYTES = 4,    /* u32 distance back to a record; 0 is a frame of zeros */
+    DIGEST_BYTES = 8,  /* u64, the same in every copy of a root */
     RECORD_HEADER = 5, /* u8 kind, u32 payload bytes */
     TILE_HEADER = 5,   /* u8 marked blocks, u16 marked groups, u16 literals */
     TILE_BYTES = 8192,

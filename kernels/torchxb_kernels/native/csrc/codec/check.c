@@ -22,6 +22,8 @@ static int check_record(Checker *c, uint64_t at, const Record *record, size_t le
     Passed *entry = &c->passed[at * 0x9e3779b97f4a7c15 >> (64 - PASSED_BITS)];
     if (entry->at == at && entry->length == length) return 0;
     *entry = (Passed){at, length};
+    if (txb_kinds[record->kind].is_root && record->digest != txb_digest(record->payload, record->size))
+        return TXB_CORRUPT;
     return txb_kinds[record->kind].check(&c->workspace, record, length);
 }
 

@@ -2,6 +2,19 @@
 
 #include "codec/lz4.h"
 #include "codec/rle.h"
+#include "pixel/pixel.h"
+
+uint64_t txb_digest(const uint8_t *payload, size_t size) {
+    uint64_t digest = 0;
+    for (size_t at = 0; at < size; at += 8) {
+        uint64_t word = load64(payload + at) & ~(uint64_t)0 >> 8 * (8 - smaller(8, size - at));
+        word += (at / 8 + 1) * (uint64_t)0x9e3779b97f4a7c15;
+        word = (word ^ word >> 30) * 0xbf58476d1ce4e5b9;
+        word = (word ^ word >> 27) * 0x94d049bb133111eb;
+        digest += word ^ word >> 31;
+    }
+    return digest;
+}
 
 static int decode_raw(Workspace *workspace, uint8_t *frame, const uint8_t *base, const Record *record,
                       size_t length) {
@@ -28,9 +41,17 @@ static int check_in_python(Workspace *workspace, const Record *record, size_t le
 const KindInfo txb_kinds[KIND_COUNT] = {
     [KIND_RAW] = {.name = "raw", .is_tiled = 1, .decode = decode_raw, .check = check_raw},
     [KIND_KEY] = {.name = "key", .is_tiled = 1, .decode = txb_rle_decode, .check = txb_rle_check},
-    [KIND_DELTA] = {.name = "delta", .bases = KIND_BIT(KIND_RAW) | KIND_BIT(KIND_KEY), .is_tiled = 1,
+    [KIND_DELTA] = {.name = "delta", .is_tiled = 1,
+                    .bases = KIND_BIT(KIND_RAW) | KIND_BIT(KIND_KEY) | KIND_BIT(KIND_DELTA) | KIND_BIT(KIND_ROOT),
                     .decode = txb_rle_decode, .check = txb_rle_check, .emit = txb_rle_emit},
     [KIND_LZ4] = {.name = "lz4", .decode = decode_in_python, .check = txb_lz4_check},
     [KIND_ZSTD] = {.name = "zstd", .decode = decode_in_python, .check = check_in_python},
     [KIND_GZIP] = {.name = "gzip", .decode = decode_in_python, .check = check_in_python},
+    [KIND_PIXEL_KEY] = {.name = "pixel_key", .is_tiled = 1, .decode = txb_pixel_decode, .check = txb_pixel_check},
+    [KIND_PIXEL_DELTA] = {.name = "pixel_delta", .is_tiled = 1, .shared_header = IMAGE_HEADER,
+                          .bases = KIND_BIT(KIND_PIXEL_KEY) | KIND_BIT(KIND_PIXEL_DELTA) | KIND_BIT(KIND_PIXEL_ROOT),
+                          .decode = txb_pixel_decode, .check = txb_pixel_check},
+    [KIND_ROOT] = {.name = "root", .is_tiled = 1, .is_root = 1, .decode = txb_rle_decode, .check = txb_rle_check},
+    [KIND_PIXEL_ROOT] = {.name = "pixel_root", .is_tiled = 1, .is_root = 1,
+                         .decode = txb_pixel_decode, .check = txb_pixel_check},
 };

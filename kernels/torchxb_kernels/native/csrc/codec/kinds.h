@@ -9,12 +9,13 @@
 
 typedef struct {
     int kind;
-    const uint8_t *payload; /* after the link, if there is one; SLACK readable bytes follow it */
+    const uint8_t *payload; /* after any link or digest; SLACK readable bytes follow it */
     size_t size;
     union {
         uint64_t base_at; /* the record that this one is a difference from, or 0 */
         uint64_t key_at;  /* the same, as the planner names it */
     };
+    uint64_t digest; /* a root's, which all its copies share; otherwise 0 */
 } Record;
 
 /* Decompresses a record in Python, to exactly `length` bytes, which are dropped if `frame` is null.
@@ -32,6 +33,10 @@ typedef struct {
     const char *name;
     /* A bit for each kind that the record's base may be of, or 0 if it has no link to a base. */
     unsigned bases;
+    /* How many bytes at the start of the payload must be the same in the base's. */
+    size_t shared_header;
+    /* Whether the payload starts with a digest. */
+    int is_root;
     /* Whether the payload is a row of tiles that decode apart from each other. */
     int is_tiled;
     /* Decodes a valid record to `length` bytes, and may write SLACK more. `base` is the decoded base,
@@ -49,5 +54,8 @@ typedef struct {
 #define KIND_BIT(kind) (1u << (kind))
 
 extern const KindInfo txb_kinds[KIND_COUNT];
+
+/* The digest of a root's payload, which docs/format.md defines. SLACK readable bytes follow it. */
+uint64_t txb_digest(const uint8_t *payload, size_t size);
 
 #endif

@@ -67,11 +67,17 @@ static inline int read_record(const Field *field, uint64_t at, size_t frame_byte
     record->kind = bytes[0];
     record->size = load32(bytes + 1);
     record->payload = bytes + RECORD_HEADER;
-    record->base_at = 0;
+    record->base_at = record->digest = 0;
     if (record->kind >= KIND_COUNT || record->size == 0 || record->size > frame_bytes ||
         !locate(field, at, RECORD_HEADER + (uint64_t)record->size))
         return 0;
     if (record->kind == KIND_RAW) return record->size == frame_bytes;
+    if (txb_kinds[record->kind].is_root) {
+        if (record->size <= DIGEST_BYTES) return 0;
+        record->digest = load64(record->payload);
+        record->payload += DIGEST_BYTES;
+        record->size -= DIGEST_BYTES;
+    }
     if (!txb_kinds[record->kind].bases) return 1;
     uint64_t distance = load32(record->payload);
     if (record->size <= LINK_BYTES || distance == 0 || distance >= at) return 0;
@@ -83,8 +89,10 @@ static inline int read_record(const Field *field, uint64_t at, size_t frame_byte
 
 /* Reads the base of `record`. `depth` counts the links from the frame's own record to that base. */
 static inline int read_base(const Field *field, const Record *record, int depth, size_t frame_bytes, Record *base) {
+    const KindInfo *info = &txb_kinds[record->kind];
     return depth < MAX_CHAIN && read_record(field, record->base_at, frame_bytes, base) &&
-           txb_kinds[record->kind].bases & KIND_BIT(base->kind);
+           info->bases & KIND_BIT(base->kind) &&
+           (!info->shared_header || memcmp(record->payload, base->payload, info->shared_header) == 0);
 }
 
 static inline int read_chain(const Field *field, uint64_t at, size_t frame_bytes, Chain *chain) {
@@ -99,7 +107,7 @@ static inline int read_chain(const Field *field, uint64_t at, size_t frame_bytes
 }
 
 static inline int read_key(const Field *field, uint64_t at, size_t frame_bytes, Record *key) {
-    return read_record(field, at, frame_bytes, key) && txb_kinds[KIND_DELTA].bases & KIND_BIT(key->kind);
+    return read_record(field, at, frame_bytes, key) && key->kind <= KIND_KEY;
 }
 
 #endif

@@ -40,7 +40,7 @@ typedef struct {
 } Section;
 
 /* The jobs for kind KIND_LZ4 + n are in section RECORDS + n. */
-enum { TILES, COPIES, RECORDS, SECTIONS = RECORDS + KIND_COUNT - KIND_LZ4 };
+enum { TILES, COPIES, RECORDS, SECTIONS = RECORDS + KIND_GZIP + 1 - KIND_LZ4 };
 
 typedef struct {
     const int64_t *places, *outs;

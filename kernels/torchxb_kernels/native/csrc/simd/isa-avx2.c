@@ -29,17 +29,22 @@ TARGET ALWAYS_INLINE void spread8(uint8_t *group, const uint8_t *literals, size_
     put8(group, _mm_shuffle_epi8(get8(literals), get8(txb_masks.spread[mask])));
 }
 
+/* The running sums of bytes that are 0 or 1, within each 16. */
+TARGET ALWAYS_INLINE __m256i running_sums(__m256i bits) {
+    const long long ones = 0x0101010101010101;
+    __m256i sums = _mm256_mullo_epi32(bits, _mm256_set1_epi8(1)); /* within each four */
+    sums = _mm256_add_epi8(sums, _mm256_shuffle_epi8(sums, _mm256_set_epi32(
+        0x0b0b0b0b, -1, 0x03030303, -1, 0x0b0b0b0b, -1, 0x03030303, -1)));
+    return _mm256_add_epi8(sums, _mm256_shuffle_epi8(sums, _mm256_set_epi64x(7 * ones, -1, 7 * ones, -1)));
+}
+
 /* With the first mark of each 16 taken out, a lane's rank is at most 15 and indexes one register. */
 TARGET ALWAYS_INLINE const uint8_t *runs32(uint8_t *out, const uint8_t *run, uint32_t marks) {
     const long long ones = 0x0101010101010101, bits = (long long)0x8040201008040201;
     __m256i ranks = _mm256_set1_epi32((int)marks);
     ranks = _mm256_shuffle_epi8(ranks, _mm256_set_epi64x(3 * ones, 2 * ones, ones, 0));
     ranks = _mm256_and_si256(ranks, _mm256_set_epi64x(bits, bits - 1, bits, bits - 1));
-    ranks = _mm256_min_epu8(ranks, _mm256_set1_epi8(1));
-    ranks = _mm256_mullo_epi32(ranks, _mm256_set1_epi8(1)); /* running sums over four lanes */
-    ranks = _mm256_add_epi8(ranks, _mm256_shuffle_epi8(ranks, _mm256_set_epi32(
-        0x0b0b0b0b, -1, 0x03030303, -1, 0x0b0b0b0b, -1, 0x03030303, -1)));
-    ranks = _mm256_add_epi8(ranks, _mm256_shuffle_epi8(ranks, _mm256_set_epi64x(7 * ones, -1, 7 * ones, -1)));
+    ranks = running_sums(_mm256_min_epu8(ranks, _mm256_set1_epi8(1)));
     __m256i literals = _mm256_loadu2_m128i((const void *)(run + _mm_popcnt_u32(marks << 15)),
                                            (const void *)(run + (marks & 1)));
     _mm256_storeu_si256((void *)out, _mm256_shuffle_epi8(literals, ranks));
@@ -70,9 +75,14 @@ TARGET ALWAYS_INLINE void copy_out(uint8_t *stack, const uint8_t *frame, size_t 
 
 #include "simd/loops-rle.h"
 #include "simd/loops-stack.h"
+#include "simd/rows-avx2.h"
+#include "simd/loops-pixel-decode.h"
+#include "simd/loops-pixel-encode.h"
+
+const PixelLoops txb_avx2_pixel = {encode_tile, decode_tile};
 
 const Isa txb_avx2 = {
     "avx2", mark, fill_runs, patch, equal_under_mask, deinterleave, interleave, advance_quads,
-    stream, fence, emit,
+    stream, fence, emit, &txb_avx2_pixel,
 };
 #endif

@@ -147,6 +147,6 @@ TARGET static void emit(uint8_t *stack, uint8_t *second_stack, uint8_t *key, con
 
 const Isa txb_avx512 = {
     "avx512", mark, fill_runs, patch, equal_under_mask, deinterleave, interleave, advance_quads,
-    stream,   fence, emit,
+    stream,   fence, emit, &txb_avx2_pixel,
 };
 #endif

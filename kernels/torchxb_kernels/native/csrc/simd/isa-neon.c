@@ -45,9 +45,14 @@ ALWAYS_INLINE void fill64(uint8_t *block, uint8_t value) { memset(block, value, 
 
 #include "simd/loops-rle.h"
 #include "simd/loops-stack.h"
+#include "simd/rows-neon.h"
+#include "simd/loops-pixel-decode.h"
+#include "simd/loops-pixel-encode.h"
+
+static const PixelLoops pixel_loops = {encode_tile, decode_tile};
 
 const Isa txb_neon = {
     "neon", mark, fill_runs, patch, equal_under_mask, deinterleave, interleave, advance_quads,
-    NULL,   NULL, emit,
+    NULL,   NULL, emit, &pixel_loops,
 };
 #endif

@@ -2,6 +2,7 @@
 #include "simd/isa.h"
 
 MaskTables txb_masks;
+FieldTable txb_fields[0x88 + 1];
 
 static void build_mask_tables(void) {
     for (unsigned mask = 0; mask < 256; mask++) {
@@ -15,6 +16,19 @@ static void build_mask_tables(void) {
         }
         txb_masks.count[mask] = rank;
     }
+}
+
+static void build_field_table(unsigned low, unsigned high) {
+    FieldTable *table = &txb_fields[high << 4 | low];
+    for (unsigned lane = 0, bit = 0; lane < 16; lane++) {
+        unsigned width = lane < 8 ? low : high;
+        table->windows[2 * lane] = (uint8_t)(bit / 8);
+        table->windows[2 * lane + 1] = (uint8_t)(bit / 8 + 1);
+        table->raise[lane] = (uint16_t)(1u << (16 - width - bit % 8));
+        table->lower[lane] = (uint16_t)(1u << width);
+        bit += width;
+    }
+    table->bytes = low + high;
 }
 
 #ifdef TXB_X86
@@ -70,6 +84,7 @@ static size_t detect_vector_isas(const Isa **found) {
 
 size_t txb_detect_isas(const Isa *found[MAX_ISAS]) {
     build_mask_tables();
+    for (unsigned widths = 0; widths < 9 * 9; widths++) build_field_table(widths % 9, widths / 9);
     size_t count = detect_vector_isas(found);
     found[count] = &txb_scalar;
     return count + 1;

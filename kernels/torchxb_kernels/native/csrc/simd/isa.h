@@ -4,6 +4,7 @@
 
 #include "compiler.h"
 #include "format.h"
+#include "pixel/tiles.h"
 
 /* A tile's masks and literals while it is being encoded. */
 typedef struct {
@@ -13,6 +14,16 @@ typedef struct {
     uint8_t literals[TILE_BYTES + SLACK];
     size_t blocks, groups, bytes;
 } TileParts;
+
+/* The pixel codec's loops. Frames and outputs are followed by SLACK bytes, as for Isa. */
+typedef struct {
+    /* Encodes a tile against `base`, or as a key's if that is null. Returns its size, and writes
+     * nothing if that is above `limit`. */
+    size_t (*encode_tile)(uint8_t *out, size_t limit, const uint8_t *frame, const uint8_t *base,
+                          const TilePlace *place);
+    /* Decodes a valid tile whose size is not 0: a key's, or a delta's over a copy of its base. */
+    void (*decode_tile)(uint8_t *frame, const uint8_t *tile, const TilePlace *place, int is_key);
+} PixelLoops;
 
 /* These functions may read SLACK bytes past a tile, a frame or a record, and may write as many past
  * a `frame` that is their output. A `stack` is the user's own array, so they stay within it. */
@@ -43,6 +54,7 @@ typedef struct {
      * It may change the key, but restores it. `streaming` needs `stream`. */
     void (*emit)(uint8_t *stack, uint8_t *second_stack, uint8_t *key, const Tile *tile, size_t length,
                  int streaming);
+    const PixelLoops *pixel;
 } Isa;
 
 enum { MAX_ISAS = 3 };
@@ -51,6 +63,7 @@ enum { MAX_ISAS = 3 };
 size_t txb_detect_isas(const Isa *found[MAX_ISAS]);
 
 extern const Isa txb_scalar, txb_avx2, txb_avx512, txb_neon;
+extern const PixelLoops txb_avx2_pixel; /* A row of a tile is 32 bytes, so AVX-512 uses these too. */
 
 /* Tables by 8-bit mask. A shuffle lane of 0x80 selects zero, on x86 and Arm alike. */
 typedef struct {
@@ -62,5 +75,16 @@ typedef struct {
 } MaskTables;
 
 extern MaskTables txb_masks;
+
+/* How to unpack two groups of eight signed numbers to 16-bit lanes. A shuffle fetches the two bytes
+ * that hold each number, one multiplication raises it to the top of its lane, and the high half of
+ * another lowers it again with its sign. */
+typedef struct {
+    _Alignas(128) uint8_t windows[32];
+    uint16_t raise[16], lower[16];
+    size_t bytes; /* that the two groups take */
+} FieldTable;
+
+extern FieldTable txb_fields[0x88 + 1]; /* by a byte of two four-bit widths */
 
 #endif
