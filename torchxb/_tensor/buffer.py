@@ -16,6 +16,7 @@ from torchxb._io.archive import FilePath
 from torchxb._store.store import Store, StoreOwner
 from torchxb._tensor.datasets import d4rl_chunks, minari_chunks
 from torchxb._tensor.moments import mean_std
+from torchxb._tensor.randomness import RandomSource
 from torchxb._tensor.ring import Ring
 from torchxb._tensor.table import Table
 from torchxb._tensor.windows import Windows
@@ -162,7 +163,8 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
     def minibatches(self, n: int, *, drop_last: bool = False) -> Iterator[Any]:
         """Goes once through the items that are stored now, in a shuffled order.
 
-        An item that is overwritten before its turn gives way to the one that replaced it.
+        An item that is overwritten before its turn gives way to the one that replaced it. The
+        workers of a DataLoader all get the same order, so that each can take its share of it.
 
         :param n: How many items each batch has
         :param drop_last: Whether to leave out a last batch of fewer than `n` items
@@ -170,7 +172,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         """
         n, ring = whole_number("n", n, 1), self._ring
         with ring.lock:
-            rows = np.random.Generator(ring.generator).permutation(len(self))
+            rows = np.random.Generator(ring.random.common_generator()).permutation(len(self))
 
         def read(start: int) -> Any:
             with ring.lock:
@@ -201,6 +203,17 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
             tensors = table.tensors(_ids_by_age(ring.ids, indices) % table.capacity)
         columns = [tensor.unbind() for tensor in tensors]
         return list(map(table.require_schema().nest, zip(*columns, strict=True)))
+
+    def seed(self, seed: int | None = None) -> None:
+        """Restarts the draws, as if the buffer had been made with this seed.
+
+        In a DataLoader worker this replaces the seed that the worker would derive for itself.
+
+        :param seed: A whole number from 0. None takes one from the operating system
+        :raises ValueError: If the seed is negative
+        """
+        with self._ring.lock:
+            self._ring.random = RandomSource(seed)
 
     def stats(self) -> Stats:
         """Measures the buffer.
@@ -245,6 +258,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         streams: int | None = None,
         boundary: str | None = None,
         device: torch.device | str | None = None,
+        seed: int | None = None,
         **options: Unpack[OptionValues],
     ) -> Self:
         """Copies the newest items to a new buffer. Settings that are left out stay the same.
@@ -254,6 +268,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
             and cut into the new ones
         :param boundary: A field to set wherever that cut takes an item's successor away
         :param device: Where the new buffer delivers batches
+        :param seed: Its seed. With None, it goes on from the state of this buffer's generator
         :param options: Other keyword arguments for `TensorBuffer`, such as `codec` and `max_bytes`
         :return: The new buffer
         :raises ValueError: If an option is unknown, or `boundary` is not a field of one value
@@ -267,7 +282,8 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
                 streams=table.streams if streams is None else streams,
                 **chosen,
             )
-            copy._ring.generator.state, copy._ring.table.scales = ring.generator.state, table.scales
+            copy._ring.random = ring.random.copy() if seed is None else RandomSource(seed)
+            copy._ring.table.scales = table.scales
             if table.schema is None:
                 return copy
             if boundary is not None:
@@ -333,16 +349,19 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
             self._ring.save(path)
 
     @classmethod
-    def load(cls, path: FilePath, device: torch.device | str = "cpu") -> Self:
+    def load(
+        cls, path: FilePath, device: torch.device | str = "cpu", seed: int | None = None
+    ) -> Self:
         """Reads what `save` wrote. It runs no code from the file.
 
         :param path: The file's name
         :param device: Where batches are delivered
+        :param seed: A new seed for sampling. With None, the saved generator goes on
         :return: The buffer as it was saved
         :raises FormatError: If the file is damaged, holds something else, or is of a newer format
         :raises OSError: If the file cannot be read
         """
-        return buffer_on(Ring.load(path, device)[0], cls)
+        return buffer_on(Ring.load(path, device, seed)[0], cls)
 
     def __getstate__(self) -> dict[str, Any]:
         with self._ring.lock:

@@ -85,7 +85,7 @@ class PrioritizedSampler:
             oldest = self._catch_up().start
             if not tree.total:
                 raise ValueError("every item's priority is 0, so none can be drawn")
-            rows = tree.find(np.random.Generator(ring.generator).random(n))
+            rows = tree.find(np.random.Generator(ring.random.generator()).random(n))
             masses = tree.leaves[rows]
             weights = ((masses.min(initial=math.inf) / masses) ** beta).astype(np.float32)
             *columns, on_device = ring.table.tensors(rows, weights)
@@ -133,16 +133,22 @@ class PrioritizedSampler:
             ring.save(path, extras={"priorities": self._state()})
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], device: torch.device | str = "cpu") -> Self:
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        device: torch.device | str = "cpu",
+        seed: int | None = None,
+    ) -> Self:
         """Reads what `save` wrote. It runs no code from the file.
 
         :param path: The file's name
         :param device: Where batches are delivered
+        :param seed: A new seed for sampling. With None, the saved generator goes on
         :return: The sampler. The items are in its `buffer`
         :raises FormatError: If the file is damaged, or holds no priorities
         :raises OSError: If the file cannot be read
         """
-        ring, extras = Ring.load(path, device)
+        ring, extras = Ring.load(path, device, seed)
         if "priorities" not in extras:
             raise FormatError(
                 f"{os.fspath(path)} has a buffer and no priorities: "

@@ -1,5 +1,6 @@
 """A ring of items on a table: the state of a TensorBuffer, and of each shard of a ShardedBuffer."""
 
+import os
 import threading
 from typing import Any, Self
 
@@ -9,6 +10,7 @@ import torch
 from torchxb._core.values import whole_number
 from torchxb._io import archive, snapshot
 from torchxb._io.archive import FilePath, refusing_damage
+from torchxb._tensor.randomness import RandomSource
 from torchxb._tensor.schema import Schema
 from torchxb._tensor.table import MOST_ITEMS, Table
 from torchxb_kernels.interface import Refs, Rows
@@ -26,7 +28,7 @@ class Ring:
     def __init__(self, table: Table, seed: int | None) -> None:
         self.table = table
         self.inserted = 0
-        self.generator = np.random.PCG64(seed)
+        self.random = RandomSource(seed)
         self._stream_numbers = np.arange(table.streams, dtype=np.int64)
 
     @property
@@ -77,10 +79,10 @@ class Ring:
 
     def randint(self, bound: int, count: int) -> Refs:
         """`count` uniform draws from `range(bound)`."""
-        return self.table.store.draw(self.generator, bound, count)
+        return self.table.store.draw(self.random.generator(), bound, count)
 
     def state(self, for_file: bool) -> dict[str, Any]:
-        own = {"kind": KIND, "inserted": self.inserted, "random": self.generator.state}
+        own = {"kind": KIND, "inserted": self.inserted, "random": self.random.state}
         return self.table.state(for_file) | own
 
     @classmethod
@@ -88,7 +90,7 @@ class Ring:
         """Takes over the arrays of `state`. Raises FormatError if it is damaged."""
         ring = cls(Table.from_state(state, torch.device(device)), 0)
         with refusing_damage():
-            ring.generator.state = state["random"]
+            ring.random = RandomSource.from_state(state["random"])
             ring.inserted = whole_number("inserted", state["inserted"], 0, MOST_ITEMS)
             if ring.inserted and ring.table.schema is None:
                 raise ValueError("it has items and no fields")
@@ -99,11 +101,15 @@ class Ring:
         archive.write(path, self.state(True) | {"extras": extras or {}})
 
     @classmethod
-    def load(cls, path: FilePath, device: torch.device | str) -> tuple[Self, dict[str, Any]]:
-        """Returns the ring in a file, and the extras."""
-        device = torch.device(device)  # A wrong device is reported before a long read.
+    def load(
+        cls, path: FilePath, device: torch.device | str, seed: int | None = None
+    ) -> tuple[Self, dict[str, Any]]:
+        """Returns the ring in a file, and the extras. With no seed, the saved generator goes on."""
+        # A wrong device or seed is reported before a long read.
+        device, seeded = torch.device(device), None if seed is None else RandomSource(seed)
         state = snapshot.read_file(path, KIND)
         ring = cls.from_state(state, device)
+        ring.random = seeded or RandomSource.from_state(state["random"], os.fspath(path))
         with refusing_damage():
             return ring, dict(state["extras"])
 

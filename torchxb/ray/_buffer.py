@@ -20,6 +20,7 @@ from torchxb._core.values import whole_number
 from torchxb._io import snapshot
 from torchxb._io.archive import refusing_damage
 from torchxb._store.store import Store
+from torchxb._tensor.randomness import RandomSource
 from torchxb._tensor.schema import Schema
 from torchxb.ray import _folder, _saving
 from torchxb.ray._pool import ShardDownError, ShardPool, require_ray
@@ -91,7 +92,7 @@ class ShardedBuffer:
         capacities = [(capacity + shard) // shards for shard in range(shards)]
         pool = ShardPool([], Registry(), [Status()] * shards)
         self._set_up(pool, capacities, streams, options, device)
-        self._generator = np.random.PCG64(seed)
+        self._random = RandomSource(seed)
         self._reading()  # A back end that cannot run here is refused before any shard starts.
         require_ray()
         self._start_shards(actor_options or {})
@@ -197,7 +198,7 @@ class ShardedBuffer:
         with self._pool:
             while True:
                 reader.refresh()
-                tensors = reader.receive(reader.request(n, self._generator), self._device)
+                tensors = reader.receive(reader.request(n, self._random.generator()), self._device)
                 if tensors is not None:
                     return self._nest(tensors)
 
@@ -217,12 +218,20 @@ class ShardedBuffer:
                 if not requests:  # Later, each reply brings its shard's size.
                     reader.refresh()
                 while len(requests) <= prefetch:
-                    requests.append(reader.request(n, self._generator))
+                    requests.append(reader.request(n, self._random.generator()))
                 tensors = reader.receive(requests.popleft(), self._device)
             if tensors is None:
                 requests.clear()
             else:
                 yield self._nest(tensors)
+
+    def seed(self, seed: int | None = None) -> None:
+        """Restarts this handle's draws, as if the buffer had been made with this seed.
+
+        :param seed: A whole number from 0. None takes one from the operating system
+        :raises ValueError: If the seed is negative
+        """
+        self._random = RandomSource(seed)
 
     def stats(self) -> Stats:
         """Measures the buffer.
@@ -243,16 +252,17 @@ class ShardedBuffer:
                 "capacity": self.capacity,
                 "streams": self._streams,
                 "options": asdict(self._options),
-                "random": self._generator.state,
+                "random": self._random.state,
                 "route": [self._rotation.turn, self._rotation.taken],
             }
-            _saving.save(pool, Path(path).absolute(), description)
+            _saving.save(pool, Path(path).expanduser().absolute(), description)
 
     @classmethod
     def load(
         cls,
         path: str | os.PathLike[str],
         device: torch.device | str = "cpu",
+        seed: int | None = None,
         *,
         actor_options: Mapping[str, Any] | None = None,
     ) -> Self:
@@ -260,31 +270,29 @@ class ShardedBuffer:
 
         :param path: The folder that `save` wrote, which every node must see
         :param device: Where batches are delivered
+        :param seed: A new seed for sampling. With None, the saved generator goes on
         :param actor_options: For Ray's `.options()` of each shard
         :return: A handle to the new shards
         :raises FormatError: If the folder is not a saved buffer, or a file in it is damaged
         :raises OSError: If a file cannot be read
         """
-        folder = Path(path).absolute()
+        folder = Path(path).expanduser().absolute()
         index = _folder.read_index(folder)
         with refusing_damage():
             options = Options(**index["options"])
             schema = index["schema"] and Schema.from_json(index["schema"])
             sizes = {"shards": len(index["files"]), "streams": index["streams"]}
-            capacity, saved_by, generator = (
-                index["capacity"],
-                str(index["author"]),
-                np.random.PCG64(),
-            )
-            generator.state = index["random"]
+            capacity, saved_by = index["capacity"], str(index["author"])
+            random = RandomSource.from_state(index["random"], str(folder))
             turn, taken = (whole_number("route", number, 0) for number in index["route"])
+        random = random if seed is None else RandomSource(seed)
         try:
             Store(options, torch.device(device))
         except BackendUnavailableError as error:
             warn_once(f"A loaded buffer asks for {options} and gets the defaults: {error}")
             options = Options(options.codec, max_bytes=options.max_bytes)
         buffer = cls(capacity, device=device, actor_options=actor_options, **sizes, **vars(options))
-        buffer._generator, buffer._rotation.turn, buffer._rotation.taken = generator, turn, taken
+        buffer._random, buffer._rotation.turn, buffer._rotation.taken = random, turn, taken
         try:
             with buffer._pool as pool:
                 if schema:
@@ -301,12 +309,14 @@ class ShardedBuffer:
         self._pool.close()
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self._pool, self._capacities, self._streams, self._options, str(self._device)
+        settings = self._capacities, self._streams, self._options, str(self._device)
+        return self._random.state, self._pool, *settings
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self._set_up(*state)
-        self._generator = np.random.PCG64()
-        self._rotation.start_anywhere(self._generator)
+        self._set_up(*state[1:])
+        self._random = RandomSource.from_state(state[0])
+        self._random.diverge()
+        self._rotation.start_anywhere(np.random.PCG64())
 
     def _host_options(self) -> OptionValues:
         """The options for writers and shards, which decode nothing and so need no device."""
