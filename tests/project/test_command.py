@@ -1,9 +1,11 @@
 """The `torchxb` command, as a user runs it."""
 
 import json
+import os
 import re
 import subprocess
 import sys
+import zipfile
 from itertools import pairwise
 
 import gymnasium
@@ -14,7 +16,9 @@ from gymnasium import spaces
 from matplotlib.image import imread
 
 import torchxb
+from saved import members_of, rebuild
 from torchxb._cli import comparison, main, pictures, recording, timing
+from torchxb._io import archive
 from torchxb.sb3 import ReplayBuffer
 from toys import SpriteEnv, image_space, sprite_frames, sprite_stacks, toy_env, transitions
 
@@ -214,6 +218,46 @@ def test_inspect_refuses_a_damaged_file(command, tmp_path, damage):
     data[len(data) // 2] ^= damage == "changed"
     path.write_bytes({"cut": data[:-40], "changed": data, "pickle": b"\x80\x04N."}[damage])
     assert command("inspect saved", fails=True).startswith("torchxb inspect: the file")
+
+
+ESCAPES = "\x1b]0;title\x07\x9b2J\u202e"
+
+
+@pytest.mark.parametrize("place", ["kind", "member", "field", "schema", "file name"])
+def test_inspect_shows_control_codes_as_text(command, tmp_path, place):
+    name = f"saved{ESCAPES}" if place == "file name" and os.name == "posix" else "saved"
+    path = tmp_path / name
+    buffer = torchxb.TensorBuffer(4)
+    buffer.add({ESCAPES: 1.0})
+    buffer.save(path)
+    state = archive.read(path)
+    if place == "member":
+        rebuild(path, {ESCAPES: b"", **members_of(path)}, zipfile.ZIP_DEFLATED)
+    elif place in ("kind", "schema"):
+        state["options"] |= {ESCAPES: 1} if place == "schema" else {}
+        archive.write(path, state | {place: ESCAPES})
+    text = command(f"inspect {name}", fails=place in ("kind", "member", "schema"))
+    assert r"\x1b]0;title\x07" in text
+    assert text.replace("\n", "").isprintable()
+
+
+def test_the_command_expands_a_tilde(command, tmp_path, monkeypatch):
+    (tmp_path / "home").mkdir()
+    for name in "HOME", "USERPROFILE":
+        monkeypatch.setenv(name, str(tmp_path / "home"))
+    save_frames("~/saved")
+    assert "50 of 50 items" in command("inspect ~/saved --sheet=~/sheet.svg")
+    assert sorted(os.listdir(tmp_path / "home")) == ["saved", "sheet.svg"]
+
+
+def test_bench_finds_a_module_in_the_current_folder(command, tmp_path, monkeypatch):
+    """As in the installed script, the current folder is not on the path."""
+    monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry])
+    monkeypatch.setitem(gymnasium.registry, "Cam-v0", None)
+    (tmp_path / "my_camera.py").write_text(
+        "import gymnasium\ngymnasium.registry['Cam-v0'] = gymnasium.spec('Sprites-v0')\n"
+    )
+    assert "my_camera:Cam-v0: 200 transitions" in command(f"bench my_camera:Cam-v0 {QUICK}")
 
 
 GREY, COLOUR = sprite_frames(4, (12, 16)), sprite_frames(2, (12, 16, 3))

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import torchxb
 from torchxb._cli import bench, info, inspect
-from torchxb._cli.terminal import CommandError
+from torchxb._cli.terminal import CommandError, printable
 
 _SUBCOMMANDS = {"bench": bench, "info": info, "inspect": inspect}
 
@@ -28,7 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         _SUBCOMMANDS[args.subcommand].run(args)
     except (CommandError, OSError) as error:
-        print(f"torchxb {args.subcommand}:", *str(error).split(), file=sys.stderr)
+        print(f"torchxb {args.subcommand}:", *map(printable, str(error).split()), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

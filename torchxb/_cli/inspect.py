@@ -6,7 +6,7 @@ import numpy as np
 
 from torchxb._cli import pictures
 from torchxb._cli.summary import SavedFile, inspect_file
-from torchxb._cli.terminal import CommandError, count, output_path, table
+from torchxb._cli.terminal import CommandError, count, output_path, printable, table
 from torchxb._core.errors import FormatError
 from torchxb._core.stats import format_bytes
 
@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> None:
 
     stats = saved.stats
     print(
-        f"{args.file}: a sound {saved.kind}, format {saved.format}, "
+        f"{printable(args.file)}: a sound {saved.kind}, format {saved.format}, "
         f"{format_bytes(saved.file_bytes)}\n{stats.items:,} of {stats.capacity:,} items: "
         f"{format_bytes(stats.held_bytes)} in memory, {format_bytes(stats.raw_bytes)} raw, "
         f"{stats.ratio:.1f}x smaller\n"
@@ -39,18 +39,13 @@ def run(args: argparse.Namespace) -> None:
     rows = [["field", "shape", "dtype", "codec", "raw", "held"]]
     for name, field in saved.fields.items():
         sizes = map(format_bytes, (field.raw_bytes, field.held_bytes))
-        rows.append([_printable(name), str(field.shape), field.dtype, field.codec, *sizes])
+        rows.append([printable(name), str(field.shape), field.dtype, field.codec, *sizes])
     print(table(rows, text_columns=4))
     if args.sheet:
         name = _field_to_draw(saved, args.field)
         indices = np.linspace(0, stats.items - 1, min(args.frames, stats.items)).round().astype(int)
         items = dict(zip(indices.tolist(), saved.items(name, indices), strict=True))
-        pictures.draw_sheet(items, _printable(name), args.sheet)
-
-
-def _printable(name: str) -> str:
-    """A name comes from the file, and could hold a terminal's control codes."""
-    return name if name.isprintable() else repr(name)
+        pictures.draw_sheet(items, printable(name), args.sheet)
 
 
 def _field_to_draw(saved: SavedFile, wanted: str | None) -> str:

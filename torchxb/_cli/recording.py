@@ -1,6 +1,8 @@
 """Plays any Gymnasium environment at random, and keeps what SB3 would give a replay buffer."""
 
 import importlib
+import os
+import sys
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
@@ -45,6 +47,8 @@ class Recording:
 
 
 def record(env_id: str, n_envs: int, stack: int | None, transitions: int | None) -> Recording:
+    if ":" in env_id and os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())  # `python -m` looks here for a module. A script does not.
     try:
         return _record(_wrapped(env_id, n_envs, stack), n_envs, transitions)
     except CommandError:
@@ -138,10 +142,8 @@ def _is_atari(env_id: str) -> bool:
             if name.startswith("ALE/") or "NoFrameskip" in name:
                 raise CommandError(f"{env_id!r} needs ale-py: {_ATARI_EXTRA}") from error
     spec = gymnasium.registry.get(name)
-    if spec is None:
-        return name.startswith("ALE/") or name.endswith(
-            "NoFrameskip"
-        )  # Gymnasium fills in a missing version
+    if spec is None:  # The name may lack its version, which Gymnasium will fill in.
+        return name.startswith("ALE/") or name.endswith("NoFrameskip")
     return str(spec.entry_point).startswith("ale_py") and spec.kwargs.get("obs_type") != "ram"
 
 

@@ -12,7 +12,7 @@ import torch
 from torchxb._core.array import Column, CompressedArray
 from torchxb._core.errors import FormatError
 from torchxb._core.stats import Stats
-from torchxb._io import archive
+from torchxb._io import archive, snapshot
 from torchxb._io.archive import FilePath
 from torchxb._tensor.buffer import TensorBuffer, buffer_on
 from torchxb._tensor.ring import Ring
@@ -47,6 +47,7 @@ class SavedFile:
 
 def inspect_file(path: FilePath, device: torch.device | str = "cpu") -> SavedFile:
     """Loads the file with every check that `load` makes."""
+    path = os.path.expanduser(path)
     if os.path.isfile(os.path.join(path, "index")):
         raise FormatError("this folder holds a ShardedBuffer: inspect the file of each shard")
     state = archive.read(path)
@@ -60,7 +61,7 @@ def inspect_file(path: FilePath, device: torch.device | str = "cpu") -> SavedFil
         for leaf in table.schema.leaves if table.schema else ():
             dtypes[leaf.name] = str(leaf.dtype).removeprefix("torch.")
     else:
-        buffer = _replay_class(kind)._from_file(state, device)
+        buffer = _replay_class(state)._from_file(state, device)
         columns = {k: v for k, v in buffer._saved_columns().items() if k not in buffer._ARRAYS}
         rows, oldest = (buffer.buffer_size, buffer.n_envs), buffer.full * buffer.pos * buffer.n_envs
     stats = buffer.stats()
@@ -78,10 +79,10 @@ def inspect_file(path: FilePath, device: torch.device | str = "cpu") -> SavedFil
     return SavedFile(str(kind), state["format"], size, stats, fields, buffer, columns, rows, oldest)
 
 
-def _replay_class(kind: Any) -> Any:
+def _replay_class(state: dict[str, Any]) -> Any:
     from torchxb import sb3
 
     for name in sb3.__all__:
-        if name == kind == getattr(getattr(sb3, name), "_KIND", None):
+        if name == state.get("kind") == getattr(getattr(sb3, name), "_KIND", None):
             return getattr(sb3, name)
-    raise FormatError(f"the file holds a {kind!s:.40}, and not the items of one buffer")
+    raise FormatError(f"the file holds a {snapshot.kind_of(state)}, not one buffer's items")

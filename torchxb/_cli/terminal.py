@@ -1,6 +1,7 @@
 """What the subcommands share: their error, the types of their arguments, and tables."""
 
 import argparse
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -21,12 +22,17 @@ def count(text: str) -> int:
 
 def output_path(text: str) -> Path:
     """Refuses now what would otherwise fail after all the work."""
-    path = Path(text)
+    path = Path(os.path.expanduser(text))
     if path.is_dir():
         raise argparse.ArgumentTypeError(f"{text!r} is a folder, so name a file in it")
     if not path.parent.is_dir():
         raise argparse.ArgumentTypeError(f"there is no folder {str(path.parent)!r}")
     return path
+
+
+def printable(text: str) -> str:
+    """Escapes a terminal's control codes, which text from a file could hold."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def times(ratio: float) -> str:
