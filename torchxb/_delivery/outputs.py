@@ -83,7 +83,10 @@ class Outputs:
                 array: Array = np.ndarray(shape, dtype, block.memory)
                 block.lease, block.last_request = weakref.ref(array), now
                 return array
-        memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)  # private, so safe across a fork
+        try:
+            memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)  # private, so safe across a fork
+        except OSError as error:
+            raise MemoryError(f"cannot allocate {size:,} bytes for a batch: {error}") from None
         array = np.ndarray(shape, dtype, memory)
         self._blocks.append(_Block(memory, weakref.ref(array), now))
         return array

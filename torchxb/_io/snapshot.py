@@ -27,32 +27,37 @@ from torchxb._store.store import Store
 from torchxb_kernels.interface import Array
 
 MAX_STREAMS = 1 << 20
+_MAX_AXES = 64  # NumPy's limit, and the C extension's. A column has one more than its items.
 _MAX_OFFSET = 1 << 62
-_SPARE_TABLE_ROWS = 1 << 20  # of the page table, which gaps between the pages make larger
+_SPARE_TABLE_ROWS = 1 << 20  # Gaps between page numbers make the page table larger: by this much.
 _SCAN_BYTES = 1 << 20
 
 
-def dump(store: Store, columns: Mapping[Any, Column], for_file: bool = False) -> dict[str, Any]:
+def dump(
+    store: Store, columns: Mapping[Any, Column], for_file: bool = False, rows: int | None = None
+) -> dict[str, Any]:
     """A snapshot that later writes do not change.
 
     `for_file` copies nothing instead, so the state must be written before the lock is released.
+    `rows` says how many rows hold items, which spares a search of the unused capacity.
     """
+    end = None if rows is None else _end_of_data(list(map(stored_array, columns.values())), rows)
     labels: dict[Field, str] = {}
     for field in by_field(list(columns.values())):
         label = str(field.spec.name)
-        while label in labels.values():  # a column may have been taken from another buffer
+        while label in labels.values():  # A column from another buffer can repeat a name.
             label += "'"
         labels[field] = label
     return {
         "format": FORMAT_VERSION,
         "options": asdict(store.options),
         "fields": {label: _dump_field(field) for field, label in labels.items()},
-        "columns": {name: _dump_column(c, labels, for_file) for name, c in columns.items()},
+        "columns": {name: _dump_column(c, labels, for_file, end) for name, c in columns.items()},
     }
 
 
 def load(state: dict[str, Any], in_epochs: bool = False) -> tuple[Store, dict[Any, Column]]:
-    """Takes the arrays of `state` over. Raises FormatError unless every item is safe to decode."""
+    """Uses the arrays of `state` in place. Raises FormatError unless every item can be decoded."""
     with refusing_damage():
         check_version(state.get("format"))
         store = _store_for(Options(**state["options"]), in_epochs)
@@ -73,9 +78,14 @@ def read_file(path: FilePath, kind: str) -> dict[str, Any]:
     state = read(path)
     if state.get("kind") != kind:
         raise FormatError(
-            f"the file holds a {state.get('kind')!s:.40}, not a {kind}: load it with that class"
+            f"the file holds a {kind_of(state)}, not a {kind}: load it with that class"
         )
     return state
+
+
+def kind_of(state: dict[str, Any]) -> str:
+    """The class that a file names, short and with no control codes, for an error message."""
+    return repr(str(state.get("kind"))[:40])[1:-1]
 
 
 class ColumnForm(NamedTuple):
@@ -106,9 +116,9 @@ def check_columns(
 
 
 def _store_for(options: Options, in_epochs: bool) -> Store:
-    """A back end describes the machine that saved the buffer, not the data.
+    """Falls back on `auto` if this machine lacks the back end that the buffer was saved with.
 
-    With no device, nothing is probed or pinned until the first sample.
+    The store gets no device, so nothing is probed or pinned until the first sample.
     """
     try:
         return Store(options, None, in_epochs)
@@ -121,7 +131,7 @@ def _dump_field(field: Field) -> dict[str, Any]:
     spec, state = field.spec, field.pages.state()
     numbers = sorted(state["pages"])
     return {
-        "name": str(spec.name),  # a Dict key may be any object
+        "name": str(spec.name),  # A Dict space's key need not be a string.
         "shape": spec.shape,
         "dtype": spec.dtype.str,
         "capacity": spec.capacity,
@@ -144,7 +154,7 @@ def _load_field(store: Store, state: dict[str, Any], refs: list[Padded]) -> Fiel
         all(type(count) is int and 0 < count < _MAX_OFFSET for count in counts)
         and type(name) is str
         and spec.dtype.kind in "biufc"
-        and 0 < len(spec.shape) < 32
+        and 0 < len(spec.shape) < _MAX_AXES
         and spec.streams <= MAX_STREAMS
         and geometry.suits(spec.item_bytes)
         and len(refs) > 0
@@ -165,13 +175,37 @@ def _fit_in_table(numbers: Array) -> bool:
     return numbers.dtype == np.int64 and numbers.shape == np.unique(numbers % rows).shape
 
 
-def _dump_column(column: Column, labels: Mapping[Field, str], for_file: bool) -> dict[str, Any]:
+def _dump_column(
+    column: Column, labels: Mapping[Field, str], for_file: bool, end: int | None
+) -> dict[str, Any]:
     array = stored_array(column)
-    rows = _rows_in_use(array)
+    rows = _rows_in_use(array[:end])
     state = {"field": labels[column._field] if isinstance(column, CompressedArray) else None}
     if for_file:
         return state | {"rows": Padded(array, rows)}
     return state | {"rows": array[:rows].copy(), "length": len(array)}
+
+
+def padded(array: Array, rows: int | None) -> Padded:
+    """An array for a file, without its unused capacity. `rows` is as for `dump`."""
+    return Padded(
+        array, _rows_in_use(array[: None if rows is None else _end_of_data([array], rows)])
+    )
+
+
+def _end_of_data(arrays: list[Array], rows: int) -> int | None:
+    """The row from which the arrays are unused, or None if they are used to the end.
+
+    Rows past the items can hold data too, as they do after SB3's `reset` or a write to a whole
+    array. They are kept up to the first megabyte of zeros.
+    """
+    longest = max(map(len, arrays), default=0)
+    if any(_rows_in_use(array[-1:]) for array in arrays if len(array) == longest):
+        return None
+    step = max(1, _SCAN_BYTES // max(1, sum(array[:1].nbytes for array in arrays)))
+    while any(_rows_in_use(array[rows : rows + step]) for array in arrays):
+        rows += step
+    return rows
 
 
 def _rows_in_use(array: Array) -> int:

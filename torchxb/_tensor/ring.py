@@ -83,7 +83,7 @@ class Ring:
 
     def state(self, for_file: bool) -> dict[str, Any]:
         own = {"kind": KIND, "inserted": self.inserted, "random": self.random.state}
-        return self.table.state(for_file) | own
+        return self.table.state(for_file, min(self.ids.stop, self.table.capacity)) | own
 
     @classmethod
     def from_state(cls, state: dict[str, Any], device: torch.device | str) -> Self:

@@ -16,7 +16,7 @@ from torchxb._io import archive
 _INDEX = "index"
 _KIND = "ShardedBuffer"
 _SHARD_FILE = re.compile(r"shard-[0-9]+-[0-9a-f]{8}")
-_LEFT_OVER = re.compile(rf"\.?{_SHARD_FILE.pattern}(\.[0-9a-f]{{8}}\.partial)?")
+_LEFT_OVER = re.compile(rf"\.?{_SHARD_FILE.pattern}(\..+\.partial)?")
 
 
 def new_names(shards: int) -> list[str]:

@@ -90,7 +90,8 @@ class CompressedBuffer(Front, BaseBuffer):
         with self._store.guard.lock:
             left_out = {*self._DERIVED, *self._OBSERVATIONS, *self._SMALL}
             attributes = {k: v for k, v in self.__dict__.items() if k not in left_out}
-            return snapshot.dump(self._store, self._columns()) | {"attributes": attributes}
+            state = snapshot.dump(self._store, self._columns(), rows=self._rows_written())
+            return state | {"attributes": attributes}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         with refusing_damage():
@@ -103,6 +104,10 @@ class CompressedBuffer(Front, BaseBuffer):
                 else:
                     self.__dict__.setdefault(name, {})[key] = column
             self._check_columns()
+
+    def _rows_written(self) -> int | None:
+        """How many rows hold items, or None if all do."""
+        return None if self.full else max(int(self.pos), 0)
 
     def _check_columns(self) -> None:
         """Raises unless each unpickled column is there, and fits the spaces and the capacity."""

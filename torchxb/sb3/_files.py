@@ -36,7 +36,7 @@ class SavedBuffer(CompressedBuffer):
         """Writes exactly `path`, still compressed. If it raises, an older file there is whole."""
         with self._store.guard.lock:
             columns = self._saved_columns()
-            state = snapshot.dump(self._store, columns, for_file=True) | {
+            state = snapshot.dump(self._store, columns, True, self._rows_written()) | {
                 "kind": self._KIND,
                 "buffer_size": int(self.buffer_size),
                 "n_envs": int(self.n_envs),
@@ -48,7 +48,7 @@ class SavedBuffer(CompressedBuffer):
             }
             try:
                 ours = next(c for c in type(self).__mro__ if c.__module__.startswith("torchxb."))
-                ours._empty_for(state, columns)  # type: ignore[attr-defined]
+                ours._empty_for(state, columns, rows=1)  # type: ignore[attr-defined]
             except ValueError as error:
                 raise ValueError(
                     f"this buffer could not be loaded again, since {error}. If you replaced an "
@@ -94,7 +94,7 @@ class SavedBuffer(CompressedBuffer):
             ) from None
         store, columns = snapshot.load(state)
         with refusing_damage():
-            buffer = cls._empty_for(state, columns)
+            buffer = cls._empty_for(state, columns, state["buffer_size"])
             buffer._attach(store)
             for name, key in buffer._columns():
                 if key is None:
@@ -109,19 +109,22 @@ class SavedBuffer(CompressedBuffer):
         return buffer
 
     @classmethod
-    def _empty_for(cls, state: dict[str, Any], columns: dict[str, Column]) -> Self:
-        """The buffer that `state` describes. Raises ValueError unless `columns` fit it."""
+    def _empty_for(cls, state: dict[str, Any], columns: dict[str, Column], rows: int) -> Self:
+        """The buffer of `state`, but with `rows` rows. Raises ValueError unless `columns` fit."""
         _check_sizes(state, [c for name, c in columns.items() if name not in cls._ARRAYS])
         arguments = {name: state["arguments"][name] for name in cls._ARGUMENTS}
         arguments["observation_space"] = load_space(state["observation_space"])
         arguments["action_space"] = load_space(state["action_space"])
-        arguments["buffer_size"] = state["buffer_size"] * state["n_envs"]
+        arguments["buffer_size"] = rows * state["n_envs"]
         arguments |= {"n_envs": state["n_envs"], "device": "cpu", "backend": "numpy"}
         buffer = cls(**arguments, **cls._UNSAVED)
         forms = {}
         for name, column in buffer._saved_columns().items():
             field = column._field.spec.name if isinstance(column, CompressedArray) else None
-            forms[name] = ColumnForm(column.shape[:2], column.shape[2:], column.dtype, field)
+            axes = (
+                column.shape[:2] if name in cls._ARRAYS else (state["buffer_size"], buffer.n_envs)
+            )
+            forms[name] = ColumnForm(axes, column.shape[2:], column.dtype, field)
         snapshot.check_columns(columns, forms, buffer.n_envs)
         return buffer
 
