@@ -49,6 +49,20 @@ def replay(cls, space=STACK, observe=stacks, *arguments, **options):
     return buffer
 
 
+class WithCosts(sb3.ReplayBuffer):
+    """A subclass with attributes of its own, which files hold from version 2."""
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.costs = np.zeros((self.buffer_size, self.n_envs), np.float32)
+        self.summary = None
+
+    def add(self, obs, next_obs, action, reward, done, infos):
+        self.costs[self.pos] = 1 - reward
+        self.summary = {"last": (self.pos, [np.int8(done[0]), float("inf")]), 2: torch.arange(2)}
+        super().add(obs, next_obs, action, reward, done, infos)
+
+
 def rollout():
     buffer = sb3.RolloutBuffer(5, STACK, spaces.Discrete(9), "cpu", n_envs=2)
     for step in range(5):
@@ -107,6 +121,7 @@ def write_folder(folder):
         (folder / f"{name}.pkl").write_bytes(pickle.dumps(buffer))
         if hasattr(buffer, "save"):
             buffer.save(folder / f"{name}.zip")
+    replay(WithCosts).save(folder / "subclass.zip")
     with local_ray():
         from torchxb.ray import ShardedBuffer
 

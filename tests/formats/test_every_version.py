@@ -9,7 +9,7 @@ import pytest
 import shards
 from items import assert_same_items, pick
 from oracle import assert_same_bits, assert_same_contents, assert_same_draws
-from samples import HERE, MAKERS, items
+from samples import HERE, MAKERS, WithCosts, items, replay
 from torchxb._io.archive import FORMAT_VERSION
 from twins import epoch
 
@@ -59,6 +59,18 @@ def test_a_replay_buffer(opened, name):
     assert type(old) is type(new)
     assert (old.observation_space, old.action_space) == (new.observation_space, new.action_space)
     assert_same_contents(old, new)
+    assert_same_draws(old, new)
+
+
+def test_a_subclass(folder):
+    new = replay(WithCosts)
+    if folder.name == "1":
+        with pytest.warns(RuntimeWarning, match="The file has no 'costs'"):
+            old = WithCosts.load(folder / "replay.zip")
+    else:
+        old = WithCosts.load(folder / "subclass.zip")
+        assert_same_bits(old.costs, new.costs)
+        assert repr(old.summary) == repr(new.summary)
     assert_same_draws(old, new)
 
 

@@ -77,7 +77,7 @@ class CompressedBuffer(Front, BaseBuffer):
 
     def stats(self) -> Stats:
         """The buffer's size now and when full, and each observation field's codec and back end."""
-        with self._store.guard.lock:
+        with self._store.lock:
             return self._store.stats(
                 list(self._columns().values()),
                 self.observations if self._is_dict else {_ONLY_FIELD: self.observations},
@@ -87,16 +87,16 @@ class CompressedBuffer(Front, BaseBuffer):
             )
 
     def __getstate__(self) -> dict[str, Any]:
-        with self._store.guard.lock:
+        with self._store.lock:
             left_out = {*self._DERIVED, *self._OBSERVATIONS, *self._SMALL}
-            attributes = {k: v for k, v in self.__dict__.items() if k not in left_out}
+            attributes = _copy_arrays({k: v for k, v in vars(self).items() if k not in left_out})
             state = snapshot.dump(self._store, self._columns(), rows=self._rows_written())
             return state | {"attributes": attributes}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         with refusing_damage():
             store, columns = snapshot.load(state, self._IN_EPOCHS)
-            self.__dict__.update(state["attributes"])
+            vars(self).update(_copy_arrays(state["attributes"], only_read_only=True))
             self._attach(store)
             for (name, key), column in columns.items():
                 if key is None:
@@ -188,3 +188,17 @@ class CompressedBuffer(Front, BaseBuffer):
         if type(device) is not torch.device:  # anyone may assign it
             device = torch.device(device)
         return self._store.tensors(batch, device)
+
+
+def _copy_arrays(values: dict[Any, Any], only_read_only: bool = False) -> dict[Any, Any]:
+    """Gives a subclass's columns memory of their own, as a copy's other columns have.
+
+    `copy.copy` would share them between two buffers, and Ray unpickles them as read-only.
+    """
+    copies = dict(values)
+    for key, value in values.items():
+        if type(value) is dict and any(type(member) is np.ndarray for member in value.values()):
+            copies[key] = _copy_arrays(value, only_read_only)
+        elif type(value) is np.ndarray and not (only_read_only and value.flags.writeable):
+            copies[key] = value.copy()
+    return copies
