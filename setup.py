@@ -1,11 +1,16 @@
 """The C extension. Everything else is declared in pyproject.toml."""
 
+import sysconfig
 from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("kernels/torchxb_kernels/native/csrc")
+# One abi3 wheel serves every Python from 3.11 on, except the free-threaded builds.
+IS_FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
+# Windows has one pyconfig.h for both builds, so it does not define Py_GIL_DISABLED itself.
+ABI_MACRO = ("Py_GIL_DISABLED", "1") if IS_FREE_THREADED else ("Py_LIMITED_API", "0x030B0000")
 
 
 class BuildWithFlags(build_ext):
@@ -25,11 +30,11 @@ setup(
             sources=sorted(path.as_posix() for path in SOURCES.rglob("*.c")),
             depends=sorted(path.as_posix() for path in SOURCES.rglob("*.h")),
             include_dirs=[SOURCES.as_posix()],
-            define_macros=[("Py_LIMITED_API", "0x030B0000")],
-            py_limited_api=True,
+            define_macros=[ABI_MACRO],
+            py_limited_api=not IS_FREE_THREADED,
             optional=True,  # without a compiler, the NumPy kernels take over with a warning
         )
     ],
     cmdclass={"build_ext": BuildWithFlags},
-    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+    options={} if IS_FREE_THREADED else {"bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -93,7 +93,7 @@ def test_a_call_does_not_look_at_the_whole_buffer(episode, monkeypatch):
 
 
 def test_a_frame_is_decoded_once_a_window(backend, monkeypatch):
-    buffer, expanded = TensorBuffer(60, seed=0, codec="zstd", backend=backend), []
+    buffer, expanded = TensorBuffer(60, seed=0, codec="gzip", backend=backend), []
     buffer.extend(steps(60))
     monkeypatch.setattr(_field, "expand", lambda *a: expanded.append(a) or _codecs.expand(*a))
     buffer.sample_sequences(1, 32, None)

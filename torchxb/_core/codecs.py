@@ -109,7 +109,7 @@ class Codec:
 
 
 def expand(kind: int, payload: bytes, length: int) -> bytes:
-    """Decompresses a library's record to its frame."""
+    """Decompresses a library's record. The C decoder needs this only for gzip."""
     try:
         frame = _EXPANDERS[kind](payload, length)
     except (lz4.block.LZ4BlockError, zstandard.ZstdError, zlib.error) as error:

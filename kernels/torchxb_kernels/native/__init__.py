@@ -16,6 +16,9 @@ from torchxb_kernels.native._native import (
 from torchxb_kernels.native.decoder import check, decode
 from torchxb_kernels.native.draws import draw
 from torchxb_kernels.native.encoder import Encoder
+from torchxb_kernels.native.zstd import link_zstd
+
+link_zstd()
 
 NAME = "native"
 new_encoder = Encoder

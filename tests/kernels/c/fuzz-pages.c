@@ -20,36 +20,6 @@ static uint64_t read_word(void) {
     return word;
 }
 
-static size_t lz4_length(const uint8_t **at, size_t count) {
-    for (int more = count == 15; more; more = *(*at)++ == 255) count += **at;
-    return count;
-}
-
-/* Trusts its input as a device's decoder does, in buffers that have not a byte to spare. */
-static int expand_lz4(void *unused, uint8_t *frame, size_t length, const Record *record) {
-    (void)unused;
-    if (record->kind != KIND_LZ4) return TXB_CORRUPT;
-    uint8_t *block = memcpy(exactly(record->size), record->payload, record->size), *out = exactly(length);
-    const uint8_t *at = block;
-    size_t made = 0;
-    for (;;) {
-        size_t token = *at++, literals = lz4_length(&at, token >> 4);
-        memcpy(out + made, at, literals);
-        at += literals;
-        made += literals;
-        if (at == block + record->size) break;
-        size_t distance = load16(at);
-        at += 2;
-        CHECK(distance > 0);
-        for (size_t left = lz4_length(&at, token & 15) + 4; left; left--, made++) out[made] = out[made - distance];
-    }
-    CHECK(made == length);
-    memcpy(frame, out, length);
-    free(block);
-    free(out);
-    return 0;
-}
-
 /* Aims at what the item leads to, and often at its headers and masks. */
 static void damage(const Field *field, uint8_t *page, size_t size, int64_t ref) {
     Stack stack;
@@ -80,7 +50,7 @@ static void decode_everywhere(const Isa **isas, size_t isa_count, const Field *f
     uint8_t *first = NULL;
     for (size_t i = 0; i < isa_count; i++) {
         uint8_t *out = exactly(bytes);
-        Batch batch = {.columns = 1, .items = 2, .refs = {refs}, .outs = {out}, .expand = expand_lz4};
+        Batch batch = {.columns = 1, .items = 2, .refs = {refs}, .outs = {out}};
         batch.streaming = (int)below(2);
         CHECK(txb_decode(isas[i], field, &batch) == 0);
         CHECK(!first || memcmp(first, out, bytes) == 0);
@@ -109,7 +79,7 @@ int main(int argc, char **argv) {
     uint8_t *intact = exactly(size), *page = exactly(size + SLACK);
     CHECK(fread(intact, 1, size, stdin) == size);
     table[1].address = (uintptr_t)memcpy(page, intact, size);
-    CHECK(txb_check(&field, refs, items, size, expand_lz4, NULL) == (ptrdiff_t)items);
+    CHECK(txb_check(&field, refs, items, size, NULL, NULL) == (ptrdiff_t)items);
 
     for (size_t round = 0; round < rounds; round++) {
         TRYING("round %zu", round);
@@ -118,7 +88,7 @@ int main(int argc, char **argv) {
         int64_t picked[2] = {refs[item], refs[item + 1]};
         for (uint64_t left = 1 + below(3); left; left--) damage(&field, page, size, picked[below(2)]);
         if (!below(16)) picked[0] += (int64_t)below(128) - 64;
-        if (txb_check(&field, picked, 2, size, expand_lz4, NULL) < 2) continue;
+        if (txb_check(&field, picked, 2, size, NULL, NULL) < 2) continue;
         decode_everywhere(isas, isa_count, &field, picked);
         passed++;
     }

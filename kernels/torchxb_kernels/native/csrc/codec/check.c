@@ -53,6 +53,7 @@ ptrdiff_t txb_check(const Field *field, const int64_t *refs, size_t count, uint6
     size_t valid = 0;
     int status = 0;
     while (valid < count && !(status = check_stack(c, refs[valid]))) valid++;
+    txb_close_workspace(&c->workspace);
     free(c);
     return status == TXB_NO_MEMORY ? status : (ptrdiff_t)valid;
 }

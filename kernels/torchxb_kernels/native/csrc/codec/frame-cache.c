@@ -70,4 +70,5 @@ const uint8_t *txb_base_frame(FrameCache *cache, const Record *record, size_t le
 
 void txb_free_frames(FrameCache *cache) {
     for (size_t i = 0; i < cache->slot_count; i++) free(cache->slots[i].memory);
+    txb_close_workspace(&cache->workspace);
 }

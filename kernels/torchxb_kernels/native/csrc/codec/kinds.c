@@ -2,7 +2,12 @@
 
 #include "codec/lz4.h"
 #include "codec/rle.h"
+#include "codec/zstd.h"
 #include "pixel/pixel.h"
+
+void txb_close_workspace(Workspace *workspace) {
+    if (workspace->zstd) txb_zstd.free_decoder(workspace->zstd);
+}
 
 uint64_t txb_digest(const uint8_t *payload, size_t size) {
     uint64_t digest = 0;
@@ -28,14 +33,14 @@ static int check_raw(Workspace *workspace, const Record *record, size_t length) 
     return record->size == length ? 0 : TXB_CORRUPT;
 }
 
-static int decode_in_python(Workspace *workspace, uint8_t *frame, const uint8_t *base, const Record *record,
-                            size_t length) {
+int txb_decode_in_python(Workspace *workspace, uint8_t *frame, const uint8_t *base, const Record *record,
+                         size_t length) {
     (void)base;
     return workspace->expand ? workspace->expand(workspace->context, frame, length, record) : TXB_DEFERRED;
 }
 
 static int check_in_python(Workspace *workspace, const Record *record, size_t length) {
-    return decode_in_python(workspace, NULL, NULL, record, length);
+    return txb_decode_in_python(workspace, NULL, NULL, record, length);
 }
 
 const KindInfo txb_kinds[KIND_COUNT] = {
@@ -44,9 +49,9 @@ const KindInfo txb_kinds[KIND_COUNT] = {
     [KIND_DELTA] = {.name = "delta", .is_tiled = 1,
                     .bases = KIND_BIT(KIND_RAW) | KIND_BIT(KIND_KEY) | KIND_BIT(KIND_DELTA) | KIND_BIT(KIND_ROOT),
                     .decode = txb_rle_decode, .check = txb_rle_check, .emit = txb_rle_emit},
-    [KIND_LZ4] = {.name = "lz4", .decode = decode_in_python, .check = txb_lz4_check},
-    [KIND_ZSTD] = {.name = "zstd", .decode = decode_in_python, .check = check_in_python},
-    [KIND_GZIP] = {.name = "gzip", .decode = decode_in_python, .check = check_in_python},
+    [KIND_LZ4] = {.name = "lz4", .decode = txb_lz4_decode, .check = txb_lz4_check},
+    [KIND_ZSTD] = {.name = "zstd", .decode = txb_zstd_decode, .check = txb_zstd_check},
+    [KIND_GZIP] = {.name = "gzip", .decode = txb_decode_in_python, .check = check_in_python},
     [KIND_PIXEL_KEY] = {.name = "pixel_key", .is_tiled = 1, .decode = txb_pixel_decode, .check = txb_pixel_check},
     [KIND_PIXEL_DELTA] = {.name = "pixel_delta", .is_tiled = 1, .shared_header = IMAGE_HEADER,
                           .bases = KIND_BIT(KIND_PIXEL_KEY) | KIND_BIT(KIND_PIXEL_DELTA) | KIND_BIT(KIND_PIXEL_ROOT),

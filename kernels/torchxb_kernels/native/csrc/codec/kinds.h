@@ -27,7 +27,14 @@ typedef struct {
     const Isa *isa;
     Expand expand; /* null on a thread that must not call Python */
     void *context;
+    void *zstd; /* libzstd's decoder, which the first zstd record creates */
 } Workspace;
+
+void txb_close_workspace(Workspace *workspace);
+
+/* The `decode` of a kind that C cannot decode. */
+int txb_decode_in_python(Workspace *workspace, uint8_t *frame, const uint8_t *base, const Record *record,
+                         size_t length);
 
 typedef struct {
     const char *name;

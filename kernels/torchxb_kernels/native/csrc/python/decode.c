@@ -1,17 +1,19 @@
 #include "python/array.h"
 
 #include "codec/decoder.h"
+#include "codec/zstd.h"
 
 /* Note [Threads]
  * Threads are started for one batch and are gone after it, so a fork finds none, and Ctrl-C cannot
- * leave one reading pages. They never call Python: the calling thread does what they defer. */
+ * leave one reading pages. They never call Python: an item that needs it, which is one
+ * with a gzip record, is left for the calling thread. */
 enum { MAX_THREADS = 16 };
 
 typedef struct {
     const Isa *isa;
     const Field *field;
     Batch batch;
-    PyThread_type_lock running; /* null without a thread of its own */
+    PyThread_type_lock running; /* held until its thread ends; null if the calling thread decodes it */
     int status;
 } Share;
 
@@ -73,13 +75,13 @@ static int decode_on_threads(const Field *field, const Batch *batch, size_t thre
         shares[t].batch.deferred = deferred ? deferred + start : NULL;
         if (t) start_share(&shares[t]);
     }
-    callback->thread = PyEval_SaveThread();
+    begin_kernel(callback, batch->columns * batch->items * field->item_bytes);
     for (size_t t = 0; t < threads; t++) {
         finish_share(&shares[t]);
         if (shares[t].status) status = shares[t].status;
     }
     if (deferred && !status) status = decode_deferred(isa, field, batch, deferred);
-    PyEval_RestoreThread(callback->thread);
+    end_kernel(callback);
     PyMem_Free(deferred);
     return status;
 }
@@ -137,9 +139,9 @@ static PyObject *check(PyObject *module, PyObject *args) {
         !txb_read_field(description, &field) || !(refs = txb_int64_array(ref_array)))
         return NULL;
     size_t count = elements_from(refs, 0);
-    callback.thread = PyEval_SaveThread();
+    begin_kernel(&callback, count * field.item_bytes);
     ptrdiff_t valid = txb_check(&field, (const int64_t *)refs->data, count, span, txb_expand, &callback);
-    PyEval_RestoreThread(callback.thread);
+    end_kernel(&callback);
     if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_ValueError)) return NULL;
     PyErr_Clear(); /* A ValueError means a damaged record, which the result already reports. */
     return valid < 0 ? txb_raise((int)valid) : PyLong_FromSsize_t(valid);
@@ -155,7 +157,18 @@ static PyObject *record_kinds(PyObject *module, PyObject *unused) {
     return kinds ? Py_BuildValue("Ni", kinds, MAX_CHAIN) : NULL;
 }
 
+static PyObject *link_zstd(PyObject *module, PyObject *args) {
+    unsigned long long at[5];
+    _Static_assert(sizeof txb_zstd == 5 * sizeof(uintptr_t), "there is an address for each function");
+    if (!PyArg_ParseTuple(args, "KKKKK", &at[0], &at[1], &at[2], &at[3], &at[4])) return NULL;
+    uintptr_t addresses[5];
+    for (int i = 0; i < 5; i++) addresses[i] = (uintptr_t)at[i];
+    memcpy(&txb_zstd, addresses, sizeof txb_zstd);
+    Py_RETURN_NONE;
+}
+
 PyMethodDef txb_decode_methods[] = {
+    {"link_zstd", link_zstd, METH_VARARGS, NULL},
     {"record_kinds", record_kinds, METH_NOARGS, NULL},
     {"decode", decode, METH_VARARGS, NULL},
     {"check", check, METH_VARARGS, NULL},

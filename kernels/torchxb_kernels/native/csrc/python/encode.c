@@ -5,7 +5,7 @@ static const char CAPSULE[] = "torchxb_kernels.encoder";
 typedef struct {
     Encoder *encoder;
     Callback compress;
-    size_t streams;
+    size_t streams, item_bytes;
 } Handle;
 
 static void free_handle(Handle *handle) {
@@ -18,16 +18,17 @@ static void free_capsule(PyObject *capsule) { free_handle(PyCapsule_GetPointer(c
 
 static ptrdiff_t compress(void *context, uint8_t *out, size_t limit, const uint8_t *frame, size_t length) {
     Callback *callback = context;
-    PyEval_RestoreThread(callback->thread);
+    enter_python(callback);
     /* A copy, not a view: a traceback may keep the argument for longer than the frame lives. */
-    PyObject *packed = PyObject_CallFunction(callback->function, "y#", frame, (Py_ssize_t)length);
+    PyObject *copy = PyBytes_FromStringAndSize((const char *)frame, (Py_ssize_t)length);
+    PyObject *packed = PyObject_CallFunction(callback->function, "(N)", copy);
     char *bytes;
     Py_ssize_t size;
     if (!packed || PyBytes_AsStringAndSize(packed, &bytes, &size) < 0) size = TXB_CALLBACK_FAILED;
     else if ((size_t)size > limit) size = 0;
     else memcpy(out, bytes, (size_t)size);
     Py_XDECREF(packed);
-    callback->thread = PyEval_SaveThread();
+    leave_python(callback);
     return size;
 }
 
@@ -48,6 +49,7 @@ static PyObject *new_encoder(PyObject *module, PyObject *args) {
     if (!handle) return PyErr_NoMemory();
     handle->compress.function = Py_NewRef(function);
     handle->streams = config.streams;
+    handle->item_bytes = config.item_bytes;
     config.context = &handle->compress;
     handle->encoder = txb_encoder_new(&config);
     PyObject *capsule = handle->encoder ? PyCapsule_New(handle, CAPSULE, free_capsule) : PyErr_NoMemory();
@@ -80,7 +82,7 @@ const Block *txb_encode(PyObject *encoder, const Input *input, uint64_t head, in
     if (!handle) return NULL;
     const Block *block = txb_encoder_begin(handle->encoder, head);
     int64_t ref = 0;
-    handle->compress.thread = PyEval_SaveThread();
+    begin_kernel(&handle->compress, (size_t)(input->items * input->arrays) * handle->item_bytes);
     for (Py_ssize_t i = 0; i < input->items && ref >= 0; i++) {
         for (Py_ssize_t a = 0; a < input->arrays && ref >= 0; a++) {
             const uint8_t *observation = input->data[a] + i * input->strides[a];
@@ -88,7 +90,7 @@ const Block *txb_encode(PyObject *encoder, const Input *input, uint64_t head, in
             refs[a * input->items + i] = ref;
         }
     }
-    PyEval_RestoreThread(handle->compress.thread);
+    end_kernel(&handle->compress);
     if (ref < 0) txb_raise((int)ref);
     return ref < 0 ? NULL : block;
 }
@@ -108,7 +110,7 @@ static PyObject *list_refs(const Input *input, const int64_t *refs) {
 
 PyObject *txb_block_tuple(const Block *block, const Input *input, const int64_t *refs) {
     const size_t size = refs ? block->size : 0;
-    return Py_BuildValue("y#Nnn", size ? block->bytes : (const uint8_t *)"", (Py_ssize_t)size,
+    return Py_BuildValue("NNnn", PyBytes_FromStringAndSize((const char *)block->bytes, (Py_ssize_t)size),
                          refs ? list_refs(input, refs) : PyList_New(0), block->shifted, block->unrelated);
 }
 

@@ -8,7 +8,7 @@ static size_t isa_count;
 PyObject *txb_raise(int status) {
     if (status == TXB_NO_MEMORY) return PyErr_NoMemory();
     if (status == TXB_CORRUPT) PyErr_SetString(PyExc_ValueError, "a stored record is damaged");
-    return NULL; /* a callback that failed has set its own exception */
+    return NULL; /* A callback that failed has set its own exception. */
 }
 
 Py_ssize_t txb_read_sizes(PyObject *tuple, size_t *sizes) {
@@ -19,11 +19,18 @@ Py_ssize_t txb_read_sizes(PyObject *tuple, size_t *sizes) {
     return PyErr_Occurred() ? -1 : count;
 }
 
+static PyObject *expand_in_python(PyObject *function, const Record *record, size_t length) {
+    static const char slow_zstd[] = "zstd records are decoded one at a time in Python, which is slow beside other "
+                                    "threads: run pip install 'zstandard[cffi]'";
+    if (record->kind == KIND_ZSTD && PyErr_WarnEx(PyExc_RuntimeWarning, slow_zstd, 1) < 0) return NULL;
+    PyObject *payload = PyBytes_FromStringAndSize((const char *)record->payload, (Py_ssize_t)record->size);
+    return PyObject_CallFunction(function, "iNn", record->kind, payload, (Py_ssize_t)length);
+}
+
 int txb_expand(void *context, uint8_t *frame, size_t length, const Record *record) {
     Callback *callback = context;
-    PyEval_RestoreThread(callback->thread);
-    PyObject *whole = PyObject_CallFunction(callback->function, "iy#n", record->kind, record->payload,
-                                            (Py_ssize_t)record->size, (Py_ssize_t)length);
+    enter_python(callback);
+    PyObject *whole = expand_in_python(callback->function, record, length);
     char *bytes;
     Py_ssize_t size;
     int status = 0;
@@ -31,7 +38,7 @@ int txb_expand(void *context, uint8_t *frame, size_t length, const Record *recor
     else if ((size_t)size != length) status = TXB_CORRUPT;
     else if (frame) memcpy(frame, bytes, length);
     Py_XDECREF(whole);
-    callback->thread = PyEval_SaveThread();
+    leave_python(callback);
     return status;
 }
 
@@ -93,5 +100,9 @@ PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = txb_import_numpy() < 0 ? NULL : PyModule_Create(&definition);
     for (PyMethodDef **part = parts; module && *part; part++)
         if (PyModule_AddFunctions(module, *part) < 0) Py_CLEAR(module);
+#ifdef Py_GIL_DISABLED
+    /* The globals are constant after import, and each buffer's lock guards what it passes in. */
+    if (module && PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED) < 0) Py_CLEAR(module);
+#endif
     return module;
 }

@@ -1,8 +1,8 @@
 /* The sum tree's two loops; reference/tree.py gives the same bits. A batch moves through the tree
  * a level at a time, so that its cache misses overlap. */
-#include <math.h>
-
 #include "python/array.h"
+
+#include <math.h>
 
 enum { FAN = 8, MAX_LEVELS = 24, AHEAD = 16 }; /* a node's children fill one cache line */
 
