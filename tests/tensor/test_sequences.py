@@ -124,3 +124,48 @@ def test_the_error_says_why_no_window_fits(length, boundary, cause):
     buffer.extend(steps(20, streams=2, episode=3))
     with pytest.raises(ValueError, match=cause):
         buffer.sample_sequences(1, length, boundary)
+
+
+@pytest.mark.parametrize("lengths", [5, 40])
+def test_many_lengths_in_turn_do_not_look_at_the_whole_buffer(lengths, monkeypatch):
+    monkeypatch.setattr(_sequences, "_DRAWS_A_WINDOW", ())
+    done = np.arange(200_000) % 2000 == 1999
+    buffer, looked_at = TensorBuffer(len(done), seed=0), []
+    buffer.extend(flagged(done))
+    for length in range(2000, 2000 - lengths, -1):
+        buffer.sample_sequences(2, length)
+    is_end, wrapped_range = _sequences.Windows._is_end, _sequences.wrapped_range
+
+    def counting_ends(self, ids, boundaries):
+        looked_at.append(ids.size)
+        return is_end(self, ids, boundaries)
+
+    def counting_rows(first, end, size):
+        looked_at.append(end - first)
+        return wrapped_range(first, end, size)
+
+    monkeypatch.setattr(_sequences.Windows, "_is_end", counting_ends)
+    monkeypatch.setattr(_sequences, "wrapped_range", counting_rows)
+    for length in range(2000, 2000 - lengths, -1):
+        looked_at.clear()
+        buffer.add({"id": 0, "done": True})
+        assert not buffer.sample_sequences(2, length)["done"][:, :-1].any()
+        assert sum(looked_at) < 1000
+
+
+@pytest.mark.parametrize("block", [1, 4, 128])
+@pytest.mark.parametrize("streams", [1, 3])
+def test_the_index_finds_the_nth_valid_start_through_wraps_and_gaps(block, streams, monkeypatch):
+    monkeypatch.setattr(_sequences, "_DRAWS_A_WINDOW", ())
+    monkeypatch.setattr(_sequences, "_BLOCK_ITEMS", block)
+    monkeypatch.setattr(_sequences, "_SCAN_ITEMS", 50)
+    monkeypatch.setattr(_sequences, "_LENGTHS_KEPT", 3)
+    rng, buffer, done = np.random.default_rng(0), TensorBuffer(255, streams=streams), []
+    for added in [100, *rng.choice([1, 2, 9, 70, 600], 60)]:
+        done += list(rng.random(added) < rng.choice([0, 0.1, 0.2]))
+        buffer.extend(flagged(done, len(done) - added))
+        length = int(rng.integers(2, 7))
+        valid = np.array(valid_starts(done, range(len(done))[-255:], streams, length))
+        buffer.seed(0)
+        ranks = np.random.RandomState(np.random.PCG64(0)).randint(0, len(valid), 300, np.int64)
+        assert buffer.sample_sequences(300, length)["id"][:, 0].tolist() == valid[ranks].tolist()
