@@ -37,8 +37,8 @@ def regroup(count: int, streams: int, new_streams: int) -> tuple[Refs, NDArray[n
     ages in their new order, and which of them have lost their successor.
     """
     if streams == new_streams:
-        return np.arange(count), np.zeros(count, np.bool_)
-    ages = np.arange(count % new_streams, count)
+        return np.arange(count, dtype=np.int64), np.zeros(count, np.bool_)
+    ages = np.arange(count % new_streams, count, dtype=np.int64)
     parts = ages[np.argsort(ages % streams, kind="stable")].reshape(new_streams, -1)
     is_cut = np.diff(parts, append=-1) != streams
     return parts.T.ravel(), is_cut.T.ravel()

@@ -1,12 +1,18 @@
 """Checks what callers pass, and brings it to a column's shape and dtype as NumPy would."""
 
 import operator
+from collections import UserList, deque
 from typing import Any
 
 import numpy as np
 import torch
 
 from torchxb_kernels.interface import Array
+
+_MASKED = (np.ma.MaskedArray, torch.masked.MaskedTensor)
+_SCALARS = frozenset({bool, int, float, complex, *np.sctypeDict.values()})
+_PLAIN = _SCALARS | {np.ndarray, torch.Tensor}
+_MOST_AXES = 64  # NumPy refuses anything deeper, such as a list that holds itself.
 
 
 def whole_number(name: str, value: Any, least: int, most: int | None = None) -> int:
@@ -22,17 +28,39 @@ def whole_number(name: str, value: Any, least: int, most: int | None = None) -> 
 
 
 def as_array(value: Any) -> Array:
-    """`np.asarray`, also for tensors that are on a device, require gradients or are bfloat16."""
-    if isinstance(value, torch.Tensor):
+    """`np.asarray`, also for tensors that are on a device, require gradients or are bfloat16.
+
+    Raises TypeError for a masked array, whose mask NumPy would silently drop.
+    """
+    if type(value) is np.ndarray:
+        return value
+    if isinstance(value, torch.Tensor) and not isinstance(value, _MASKED):
         return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+    if type(value) not in _SCALARS:
+        refuse_masked(value)
     if isinstance(value, (list, tuple)) and value and isinstance(value[0], torch.Tensor):
         return np.asarray([as_array(part) for part in value])
     return np.asarray(value)
 
 
+def refuse_masked(value: Any, depth: int = 0) -> None:
+    """Raises TypeError if `value` is a masked array, or has one within nested sequences."""
+    if isinstance(value, _MASKED):
+        raise TypeError(
+            "a masked array would lose its mask: fill it, as with `.filled(0)`, and store the mask "
+            "as a value of its own"
+        )
+    is_nested = isinstance(value, (list, tuple, deque, UserList)) and depth < _MOST_AXES
+    if is_nested and not _PLAIN.issuperset(map(type, value)):
+        for part in value:
+            refuse_masked(part, depth + 1)
+
+
 def reshaped(name: str, value: Any, shape: tuple[int, ...]) -> Array:
     try:
         return as_array(value).reshape(shape)
+    except TypeError as error:
+        raise TypeError(f"cannot store {name}: {error}") from None
     except ValueError as error:
         raise ValueError(f"cannot store {name}: {error}. {_wanted(shape, 1)}") from None
 

@@ -179,7 +179,7 @@ class PrioritizedSampler:
                 and np.all((masses >= 0) & (masses <= highest))
             ):
                 raise ValueError("they do not fit the buffer")
-            self._tree.set(np.arange(len(masses)), np.array(masses, np.float64))
+            self._tree.set(np.arange(len(masses), dtype=np.int64), np.array(masses, np.float64))
         except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
             raise FormatError(f"the saved priorities are damaged: {error}") from error
         self._highest_mass, self._seen = highest, seen
@@ -207,7 +207,8 @@ class PrioritizedSampler:
         """
         live = ring_of(self._buffer).ids
         if self._seen < live.stop:
-            rows = np.arange(max(self._seen, live.start), live.stop) % self._buffer.capacity
+            ids = np.arange(max(self._seen, live.start), live.stop, dtype=np.int64)
+            rows = ids % self._buffer.capacity
             self._tree.set(rows, np.full(len(rows), self._highest_mass))
             self._seen = live.stop
         return live

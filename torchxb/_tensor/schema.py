@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+from torch.masked import is_masked_tensor
 
 from torchxb._core.array import Column
 from torchxb._core.field import FieldSpec
@@ -276,8 +277,9 @@ def _numbers(name: str, value: Any) -> Array:
         raise ValueError(f"{name!r} is a dict here, and was not in the first item")
     try:
         array = as_array(value)
-    except ValueError as error:
-        raise ValueError(f"cannot store {name!r}: {error}") from None
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"cannot store {name!r}: {error}") from None
     if array.dtype not in _TORCH_DTYPES and array.dtype.newbyteorder() not in _TORCH_DTYPES:
         raise TypeError(f"cannot store {name!r}: torch has no dtype for {array.dtype}")
     return array
@@ -289,15 +291,28 @@ def _describe(name: str, value: Any) -> tuple[tuple[int, ...], torch.dtype]:
         return (len(value), *shape), dtype
     if not isinstance(value, torch.Tensor):
         array = _numbers(name, value)
+        if array.dtype == np.int32 and _is_python_int(value):  # NumPy 1 on Windows makes these.
+            return array.shape, torch.int64
         return array.shape, _TORCH_DTYPES[array.dtype.newbyteorder("=")]
     if not _is_storable(value.dtype) or value.layout != torch.strided:
         raise TypeError(f"cannot store {name!r}: it is not a dense tensor of plain numbers")
     return tuple(value.shape), value.dtype
 
 
+def _is_python_int(value: Any) -> bool:
+    """Whether this is one of Python's integers, or a nested sequence that starts with one."""
+    if isinstance(value, (list, tuple, range)):
+        return bool(value) and _is_python_int(value[0])
+    return isinstance(value, int)
+
+
 def _convert(leaf: Leaf, stored: np.dtype[Any], value: Any) -> Array:
     """A float field rounds what it is given. Any other change to a value is refused."""
-    if isinstance(value, torch.Tensor) and value.dtype == leaf.dtype:
+    if (
+        isinstance(value, torch.Tensor)
+        and value.dtype == leaf.dtype
+        and not is_masked_tensor(value)
+    ):
         return (
             value.detach().view(_TORCH_DTYPES[stored]) if leaf.is_reinterpreted else value
         ).numpy(force=True)
