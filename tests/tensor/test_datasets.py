@@ -112,6 +112,73 @@ def test_flags_and_rewards_come_in_several_forms(dtype):
     assert not TensorBuffer.from_d4rl(without(data, "timeouts"))[:]["timeouts"].any()
 
 
+def episodes(*lengths, terminal=()):
+    """Rows whose observations are (episode, step), with no `timeouts`."""
+    rows = np.float32([(e, step) for e, length in enumerate(lengths) for step in range(length)])
+    is_last = np.isin(np.arange(len(rows)), np.cumsum(lengths) - 1)
+    return {
+        "observations": rows,
+        "next_observations": rows + np.float32([0, 1]),
+        "actions": rows,
+        "rewards": rows[:, 1],
+        "terminals": is_last & np.isin(rows[:, 0], terminal),
+    }
+
+
+def assert_episodes_stay_apart(buffer):
+    windows = buffer.sample_sequences(2000, 2, ["terminals", "timeouts"])["actions"][:, :, 0]
+    assert torch.equal(windows[:, 0], windows[:, 1])
+
+
+@pytest.mark.parametrize("form", ["plain", "nested", "with NaN", "wider floats"])
+def test_breaks_that_next_observations_show_are_marked(as_source, form, monkeypatch):
+    monkeypatch.setattr(_chunks, "_CHUNK_BYTES", 25 * 16)  # a break falls on a chunk's edge
+    data = episodes(25, 25, 7, 25, 1, 25, terminal=[2])
+    for name in ("observations", "next_observations"):
+        if form == "nested":
+            data[name] = {"still": np.zeros(108), "state": data[name]}
+        elif form == "with NaN":
+            data[name] = np.pad(data[name], ((0, 0), (0, 1)), constant_values=np.nan)
+        elif form == "wider floats":
+            data[name] = (data[name] / np.float64([7])).astype("f8" if "next" in name else "f4")
+    buffer = TensorBuffer.from_d4rl(as_source(data))
+    assert buffer[:]["timeouts"].nonzero().ravel().tolist() == [24, 49, 81, 82]
+    assert torch.equal(buffer[:]["actions"], torch.from_numpy(data["actions"]))
+    assert_episodes_stay_apart(buffer)
+
+
+@pytest.mark.parametrize("successors", ["absent", "shifted", "of another shape"])
+def test_a_dataset_that_does_not_show_its_time_limits_warns(successors):
+    data = without(episodes(*[25] * 8), "next_observations")
+    if successors != "absent":
+        following = np.roll(data["observations"], -1, axis=0)
+        data["next_observations"] = following if successors == "shifted" else following[:, :1]
+    with pytest.warns(RuntimeWarning, match="`timeouts`.*episode_length="):
+        TensorBuffer.from_d4rl(data)
+    assert_episodes_stay_apart(TensorBuffer.from_d4rl(data, episode_length=25))
+
+
+def test_the_time_limit_counts_from_each_episode_s_start():
+    data = without(episodes(5, 2, 5, 5, 5, terminal=[1, 3]), "next_observations")
+    with pytest.warns(RuntimeWarning, match="episode_length="):
+        TensorBuffer.from_d4rl(data)
+    items = TensorBuffer.from_d4rl(data, episode_length=5)[:]
+    assert items["observations"][:, 0].long().bincount().tolist() == [4, 2, 4, 5, 4]
+    assert torch.equal(items["observations"][:, 0], items["next_observations"][:, 0])
+    assert items["timeouts"].nonzero().ravel().tolist() == [3, 9, 18]
+
+    one_short = TensorBuffer.from_d4rl(episodes(4, 4, 4), episode_length=5)
+    assert one_short[:]["timeouts"].nonzero().ravel().tolist() == [3, 7]
+    with pytest.raises(ValueError, match="episode_length is at least 1"):
+        TensorBuffer.from_d4rl(data, episode_length=0)
+
+
+def test_a_path_may_start_at_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    np.savez(tmp_path / "data.npz", **d4rl())
+    assert len(TensorBuffer.from_d4rl("~/data.npz")) == 20
+
+
 def test_capacity_and_options_are_passed_on():
     buffer = TensorBuffer.from_d4rl(d4rl(), capacity=5, codec="zstd")
     assert buffer[:]["rewards"].tolist() == [15, 16, 17, 18, 19]
@@ -179,7 +246,7 @@ def test_progress_shows_only_for_long_work_on_a_terminal(is_terminal, quiet, mon
 def write_minari(tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
 
-    def write(space, *episodes):
+    def write(space, *episodes, **options):
         with warnings.catch_warnings(action="ignore"):  # it would like an author and an env
             return minari.create_dataset_from_buffers(
                 "toys/sprites-v0",
@@ -187,6 +254,7 @@ def write_minari(tmp_path, monkeypatch):
                 observation_space=space,
                 action_space=spaces.Discrete(9),
                 jpeg_encoding=False,
+                **options,
             )
 
     return write
@@ -221,6 +289,42 @@ def test_a_minari_dataset_comes_by_object_or_by_id(write_minari):
     assert_same_items(TensorBuffer.from_minari(longer)[:], pick(expected, slice(2, None)))
     with pytest.raises(FileNotFoundError, match="not found locally"):
         TensorBuffer.from_minari("toys/absent-v0")
+
+
+@pytest.mark.parametrize("data_format", ["arrow", "parquet"])
+def test_steps_that_minari_s_reader_drops_are_counted(write_minari, data_format):
+    pytest.importorskip("pyarrow")
+    steps = 40_000 if data_format == "arrow" else 140_000
+    short, long = (episode(np.zeros((n + 1, 1), np.float32), [0.0] * n, True) for n in (3, steps))
+    dataset = write_minari(spaces.Box(0, 1, (1,)), short, long, data_format=data_format)
+    missing = steps + 3 - sum(map(len, dataset.iterate_episodes()))
+    if not missing:  # a Minari whose reader has been mended
+        assert len(TensorBuffer.from_minari(dataset)) == steps + 3
+        return
+    with pytest.raises(ValueError, match=f"{missing:,} are missing, first in episode 1"):
+        TensorBuffer.from_minari(dataset)
+
+
+def test_an_episode_that_minari_leaves_out_is_noticed(write_minari, monkeypatch):
+    each = episode(np.zeros((4, 1), np.float32), [0.0] * 3, True)
+    dataset = write_minari(spaces.Box(0, 1, (1,)), each, each)
+    first = next(dataset.iterate_episodes())
+    monkeypatch.setattr(dataset, "iterate_episodes", lambda: iter([first]))
+    with pytest.raises(ValueError, match="3 are missing"):
+        TensorBuffer.from_minari(dataset)
+
+
+@pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_an_episode_without_its_last_observation_is_named(write_minari, data_format, is_nested):
+    if data_format == "arrow":
+        pytest.importorskip("pyarrow")
+    space, rows = spaces.Box(0, 1, (1,)), [np.zeros((n, 1), np.float32) for n in (4, 4, 3)]
+    if is_nested:
+        space, rows = spaces.Dict(x=space), [{"x": each} for each in rows]
+    given = [episode(each, [0.0] * 3, True) for each in rows]
+    with pytest.raises(ValueError, match=r"episode 2\b.*observation"):
+        TensorBuffer.from_minari(write_minari(space, *given, data_format=data_format))
 
 
 def test_minaris_tuples_nest_and_its_text_is_left_out_with_a_warning(write_minari):

@@ -112,7 +112,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         """Stores a copy of one item. If the item is refused, nothing has changed.
 
         :param item: A tensor, an array or a number, or a nested dict of them
-        :raises TypeError: If a value is not made of plain numbers
+        :raises TypeError: If a value is not made of plain numbers, or is a masked array
         :raises ValueError: If the keys, a shape or a value do not fit the fields
         :raises MemoryError: If the buffer would pass `max_bytes`
         """
@@ -123,7 +123,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         """Stores copies of several items: all of them, or if one is refused, none.
 
         :param batch: Like an item, with one more axis in front on every value
-        :raises TypeError: If a value is not made of plain numbers
+        :raises TypeError: If a value is not made of plain numbers, or is a masked array
         :raises ValueError: If the keys, a shape or a value do not fit the fields
         :raises MemoryError: If the buffer would pass `max_bytes`
         """
@@ -172,7 +172,8 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         """
         n, ring = whole_number("n", n, 1), self._ring
         with ring.lock:
-            rows = np.random.Generator(ring.random.common_generator()).permutation(len(self))
+            rows = np.arange(len(self), dtype=np.int64)
+            np.random.Generator(ring.random.common_generator()).shuffle(rows)
 
         def read(start: int) -> Any:
             with ring.lock:
@@ -301,21 +302,31 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         return copy
 
     @classmethod
-    def from_d4rl(cls, source: Any, *, capacity: int | None = None, **options: Any) -> Self:
+    def from_d4rl(
+        cls,
+        source: Any,
+        *,
+        capacity: int | None = None,
+        episode_length: int | None = None,
+        **options: Any,
+    ) -> Self:
         """Reads a dataset in D4RL's layout, a chunk at a time.
 
         If the source has no `next_observations`, a row whose successor it lacks is left out,
-        unless that row is terminal.
+        unless that row is terminal. If it has no `timeouts`, one is set wherever a row's next
+        observation is not the following row's observation. A warning says when nothing shows where
+        episodes were cut off.
 
         :param source: A dict of arrays, or the path of an `.npz` or HDF5 file
         :param capacity: By default just enough. With less, the newest transitions are kept
+        :param episode_length: The time limit: an episode that reaches this many rows ends there
         :param options: Keyword arguments for `TensorBuffer`, such as `device` and `codec`
         :return: A buffer with the fields `observations`, `next_observations`, `actions`,
             `rewards`, `terminals` and `timeouts`
         :raises ValueError: If an array is missing or has the wrong shape, or the file is damaged
         :raises ImportError: For an HDF5 file, if h5py is not installed
         """
-        with d4rl_chunks(source) as (count, chunks):
+        with d4rl_chunks(source, episode_length) as (count, chunks):
             return cls._from_chunks(count if capacity is None else capacity, chunks, options)
 
     @classmethod

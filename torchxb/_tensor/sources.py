@@ -24,16 +24,17 @@ def opened(source: Any) -> Iterator[Mapping[str, Any]]:
         raise TypeError(
             f"pass a dict, or the path of an .npz or HDF5 file, not {type(source).__name__}"
         )
-    with Path(source).open("rb") as file, ExitStack() as stack:
+    source = Path(source).expanduser()
+    with source.open("rb") as file, ExitStack() as stack:
         if file.read(2) == b"PK":
             try:
                 yield _npz_arrays(stack.enter_context(zipfile.ZipFile(file)), stack)
             except zipfile.BadZipFile as error:
-                raise ValueError(f"{os.fspath(source)} is cut short or damaged: {error}") from error
+                raise ValueError(f"{source} is cut short or damaged: {error}") from error
             return
         h5py = import_extra("h5py", "hdf5", "a file that is not an .npz")
         if not h5py.is_hdf5(source):
-            raise ValueError(f"{os.fspath(source)} is neither an .npz nor an HDF5 file")
+            raise ValueError(f"{source} is neither an .npz nor an HDF5 file")
         yield stack.enter_context(h5py.File(source, "r"))
 
 
