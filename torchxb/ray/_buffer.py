@@ -65,6 +65,7 @@ class ShardedBuffer:
     """
 
     __module__ = "torchxb.ray"
+    _reader: Reader | None
 
     def __init__(
         self,
@@ -90,11 +91,12 @@ class ShardedBuffer:
         if (actor_options or {}).get("max_concurrency", 1) != 1:
             raise ValueError("a shard takes one call at a time: leave out max_concurrency")
         capacities = [(capacity + shard) // shards for shard in range(shards)]
+        self._random = RandomSource(seed)
+        store = Store(options, torch.device(device))  # This refuses a back end that cannot run.
+        require_ray()
         pool = ShardPool([], Registry(), [Status()] * shards)
         self._set_up(pool, capacities, streams, options, device)
-        self._random = RandomSource(seed)
-        self._reading()  # A back end that cannot run here is refused before any shard starts.
-        require_ray()
+        self._reader = Reader(pool, capacities, store)
         self._start_shards(actor_options or {})
 
     def _set_up(
@@ -109,7 +111,7 @@ class ShardedBuffer:
         self._options, self.device = options, device
         self._schema: Schema | None = None
         # The reader is made on first use, since a writer's machine may lack the learner's device.
-        self._reader: Reader | None = None
+        self._reader = None
         self._writer: Writer | None = None
         self._writing = threading.Lock()
         self._rotation = Rotation(capacities, streams)
@@ -164,7 +166,7 @@ class ShardedBuffer:
         """Encodes several items, and returns once shards have stored them.
 
         :param batch: Like an item, with one more axis in front on every value
-        :raises TypeError: If a value is not made of plain numbers. Nothing is stored
+        :raises TypeError: If a value is masked, or not made of plain numbers. Nothing is stored
         :raises ValueError: If the batch does not fit the fields. Nothing is stored
         :raises MemoryError: If a shard would pass its part of `max_bytes`. The items that other
             shards have taken by then stay
@@ -177,9 +179,9 @@ class ShardedBuffer:
                 self._writer = Writer(schema, Options(**self._host_options()), self._streams)
             while len(values[0]):
                 shard, count = self._rotation.next_run(pool.wait_for_live(), len(values[0]))
-                encoded = self._writer.encode([value[:count] for value in values])
+                write = self._writer.encode([value[:count] for value in values])
                 try:
-                    pool.result(pool.call(shard, "store", count, encoded))
+                    pool.result(pool.call(shard, "store", *write), is_write=True)
                 except ShardDownError:
                     continue
                 self._rotation.taken += count
@@ -325,7 +327,7 @@ class ShardedBuffer:
 
     def _reading(self) -> Reader:
         if self._reader is None:
-            self._reader = Reader(self._pool, self._capacities, self._options, self._device)
+            self._reader = Reader(self._pool, self._capacities, Store(self._options, self._device))
         return self._reader
 
     def _known_schema(self) -> Schema | None:

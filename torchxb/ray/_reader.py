@@ -6,7 +6,6 @@ import numpy as np
 import torch
 
 from torchxb._core.array import CompressedArray
-from torchxb._core.options import Options
 from torchxb._core.stats import FieldStats, Stats
 from torchxb._delivery.packed import unpack
 from torchxb._store.store import Store
@@ -24,11 +23,9 @@ class Request(NamedTuple):
 
 
 class Reader:
-    def __init__(
-        self, pool: ShardPool, capacities: list[int], options: Options, device: torch.device
-    ) -> None:
-        self._pool, self._capacities = pool, capacities
-        self._store = Store(options, device)
+    def __init__(self, pool: ShardPool, capacities: list[int], store: Store) -> None:
+        """`store` holds no items, and only decodes."""
+        self._pool, self._capacities, self._store = pool, capacities, store
 
     def refresh(self) -> None:
         """Learns the shards' sizes. A full one stays full until it dies, so it is not asked."""
@@ -39,7 +36,7 @@ class Reader:
         pool = self._pool
         live = pool.wait_for_live()
         statuses = [pool.statuses[shard] for shard in live]
-        starts = np.cumsum([0, *(status.items for status in statuses)])
+        starts = np.cumsum([0, *(status.items for status in statuses)], dtype=np.int64)
         if not starts[-1]:
             but = "" if len(live) == len(self._capacities) else ", but for shards that are down"
             raise ValueError(f"the buffer is empty{but}: extend() first")

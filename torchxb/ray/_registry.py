@@ -1,18 +1,14 @@
 """A buffer's metadata that must outlive a shard, or that all handles must agree on.
 
-It is kept in the key-value store of Ray's head node, so it needs no process of its own. No item
-goes there, and no call of `extend` or `sample` waits for it after the first.
+No item goes here, and no call of `extend` or `sample` waits for it after the first.
 """
 
 import json
 import uuid
 from typing import Any, NamedTuple
 
-from ray.experimental import internal_kv
-
 from torchxb._tensor.schema import Schema
-
-_NAMESPACE = b"torchxb"
+from torchxb.ray._key_value import new_store
 
 
 class Status(NamedTuple):
@@ -28,6 +24,7 @@ class Status(NamedTuple):
 class Registry:
     def __init__(self) -> None:
         self.name = uuid.uuid4().hex
+        self._store = new_store()
 
     def schema(self) -> Schema | None:
         described = self._get("schema")
@@ -55,12 +52,11 @@ class Registry:
         self._put(f"{shard}/{status.incarnation}", status)
 
     def clear(self) -> None:
-        internal_kv._internal_kv_del(f"{self.name}/", del_by_prefix=True, namespace=_NAMESPACE)
+        self._store.clear()
 
     def _get(self, key: str) -> Any:
-        value = internal_kv._internal_kv_get(f"{self.name}/{key}", namespace=_NAMESPACE)
+        value = self._store.get(key)
         return None if value is None else json.loads(value)
 
     def _put(self, key: str, value: Any, overwrite: bool = True) -> None:
-        key, text = f"{self.name}/{key}", json.dumps(value)
-        internal_kv._internal_kv_put(key, text, overwrite, namespace=_NAMESPACE)
+        self._store.put(key, json.dumps(value), overwrite)

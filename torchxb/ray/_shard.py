@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from collections import OrderedDict
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +22,17 @@ from torchxb.ray._registry import Registry, Status
 
 _CPU = torch.device("cpu")
 _SECONDS_BETWEEN_POSTS = 0.05
+_WRITERS_REMEMBERED = 1 << 16  # Each task that is passed the buffer is a new writer.
 # How far back links may reach follows from a buffer's streams, and a shard cannot know how many
 # will write to it. At one for this many items, the pages kept for that are 4% of an Atari shard.
 _ITEMS_FOR_EACH_STREAM = 8192
 
 
 class Shard:
-    """Every public method returns the shard's status, and then its own result."""
+    """Every public method returns the shard's status, and then its own result.
+
+    All of them are idempotent: see Note [Calls with no reply].
+    """
 
     def __init__(
         self, registry: Registry, number: int, capacity: int, streams: int, options: OptionValues
@@ -36,6 +41,7 @@ class Shard:
         streams = max(2, streams, capacity // _ITEMS_FOR_EACH_STREAM)
         store = Store(Options(**options), _CPU)
         self._ring = Ring(Table(store, capacity, streams, _CPU), None)
+        self._serials = OrderedDict[bytes, int]()  # of each writer's last write, latest last
         self._saved = 0  # how many items had been inserted at the last save
         self._arena = Arena(0)  # Reused, since Ray copies each reply before the next call.
         incarnation = 0
@@ -56,11 +62,22 @@ class Shard:
     def ping(self) -> tuple[Status, None]:
         return self._status, None
 
-    def store(self, count: int, values: list[Any]) -> tuple[Status, None]:
-        """Stores what `Writer.encode` made of at most `capacity` items, or changes nothing."""
+    def store(
+        self, writer: bytes, serial: int, count: int, values: list[Any]
+    ) -> tuple[Status, None]:
+        """Stores what `Writer.encode` made, or raises and changes nothing.
+
+        A writer's serial numbers rise, so a write that is sent again is recognised and skipped.
+        """
+        if serial <= self._serials.get(writer, 0):
+            return self._status, None
         schema = self._ring.table.schema or self._registry.schema()
         assert schema is not None, "a writer posts the schema before it sends items"
         self._ring.receive(schema, values, count)
+        self._serials[writer] = serial
+        self._serials.move_to_end(writer)
+        if len(self._serials) > _WRITERS_REMEMBERED:
+            self._serials.popitem(last=False)
         return self._note_change(), None
 
     def pack(self, incarnation: int, rows: bytes) -> tuple[Status, Packed | None]:

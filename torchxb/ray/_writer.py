@@ -1,5 +1,6 @@
 """The writing end of a handle: encodes items, and says which shard they go to."""
 
+import uuid
 from collections.abc import Sequence
 from typing import Any
 
@@ -49,10 +50,13 @@ class Writer:
 
     def __init__(self, schema: Schema, options: Options, streams: int) -> None:
         self.written = 0  # how many items the shards have taken
+        self._name, self._serial = uuid.uuid4().bytes, 0  # These two identify each write.
         self._streams = streams
         self._sender = Sender(schema.new_columns(Store(options, torch.device("cpu")), 1, streams))
 
-    def encode(self, values: list[Array]) -> list[Any]:
-        """Turns an array for each column into the values for `Shard.store`."""
+    def encode(self, values: list[Array]) -> tuple[bytes, int, int, list[Any]]:
+        """Turns an array for each column into the arguments of `Shard.store`."""
         ids = self.written + np.arange(len(values[0]), dtype=np.int64)
-        return self._sender.encode(values, ids % self._streams)
+        encoded = self._sender.encode(values, ids % self._streams)
+        self._serial += 1
+        return self._name, self._serial, len(ids), encoded
