@@ -89,18 +89,22 @@ static void prefetch(const Field *field, uint64_t at, size_t size) {
 enum { VISITS = 2 + MAX_CHAIN };
 
 /* `seen` holds the last base met at each depth, since the frames of an item mostly share theirs. */
-static void prefetch_chain(const Field *field, uint64_t at, size_t length, int visit, uint64_t *seen) {
+static void prefetch_chain(Decoder *d, uint64_t at, size_t length, int visit, uint64_t *seen) {
+    const Field *field = d->field;
     Record record;
     for (int depth = 0; depth + 1 < visit; depth++) {
         if (!read_record(field, at, length, &record)) return;
-        if (depth + 2 == visit) prefetch(field, at, smaller(record.size, TILE_BYTES));
+        if (depth + 2 == visit && !txb_has_root(&d->cache, &record, length))
+            prefetch(field, at, smaller(record.size, TILE_BYTES));
         if (!record.base_at || record.base_at == seen[depth]) return;
         at = seen[depth] = record.base_at;
     }
     prefetch(field, at, RECORD_HEADER);
 }
 
-static void prefetch_item(const Field *field, const Batch *batch, size_t item, int visit) {
+static void prefetch_item(Decoder *d, size_t item, int visit) {
+    const Field *field = d->field;
+    const Batch *batch = d->batch;
     uint64_t newest = 0, seen[MAX_CHAIN] = {0};
     Stack stack;
     for (size_t c = 0; c < batch->columns && item < batch->items; c++) {
@@ -109,7 +113,7 @@ static void prefetch_item(const Field *field, const Batch *batch, size_t item, i
         for (size_t f = 0; f < stack.frames; f++) {
             if (stack.at[f] <= newest) continue; /* The frame is zeros, or the column before has it too. */
             newest = stack.at[f];
-            prefetch_chain(field, newest, stack.frame_bytes, visit, seen);
+            prefetch_chain(d, newest, stack.frame_bytes, visit, seen);
         }
     }
 }
@@ -122,9 +126,9 @@ int txb_decode(const Isa *isa, const Field *field, const Batch *batch) {
     if (!batch->deferred) d.cache.workspace.expand = batch->expand;
     int status = 0;
     for (int visit = 0; visit < VISITS; visit++)
-        for (int i = 0; i < VISITS - visit; i++) prefetch_item(field, batch, (size_t)i, visit);
+        for (int i = 0; i < VISITS - visit; i++) prefetch_item(&d, (size_t)i, visit);
     for (size_t i = 0; i < batch->items && !status; i++) {
-        for (int visit = 0; visit < VISITS; visit++) prefetch_item(field, batch, i + VISITS - visit, visit);
+        for (int visit = 0; visit < VISITS; visit++) prefetch_item(&d, i + VISITS - visit, visit);
         status = decode_item(&d, i);
         if (status == TXB_DEFERRED && batch->deferred) batch->deferred[i] = 1, status = 0;
     }

@@ -73,6 +73,8 @@ TARGET ALWAYS_INLINE void copy_out(uint8_t *stack, const uint8_t *frame, size_t 
     else memcpy(stack, frame, length);
 }
 
+TARGET ALWAYS_INLINE size_t count_bits(uint64_t bits) { return (size_t)_mm_popcnt_u64(bits); }
+
 #include "simd/loops-rle.h"
 #include "simd/loops-stack.h"
 #include "simd/rows-avx2.h"
@@ -82,7 +84,7 @@ TARGET ALWAYS_INLINE void copy_out(uint8_t *stack, const uint8_t *frame, size_t 
 const PixelLoops txb_avx2_pixel = {encode_tile, decode_tile};
 
 const Isa txb_avx2 = {
-    "avx2", mark, fill_runs, patch, equal_under_mask, deinterleave, interleave, advance_quads,
-    stream, fence, emit, &txb_avx2_pixel,
+    "avx2", mark, fill_runs, patch, count_differing, equal_under_mask, deinterleave, interleave,
+    advance_quads, stream, fence, emit, &txb_avx2_pixel,
 };
 #endif

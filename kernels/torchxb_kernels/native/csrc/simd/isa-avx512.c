@@ -8,7 +8,7 @@
 
 /* Compress and expand work on registers throughout: their memory forms are slow on AMD. */
 
-TARGET ALWAYS_INLINE size_t bit_count(uint64_t bits) { return (size_t)_mm_popcnt_u64(bits); }
+TARGET ALWAYS_INLINE size_t count_bits(uint64_t bits) { return (size_t)_mm_popcnt_u64(bits); }
 
 /* Copies the bytes that are not zero, and gives a bit for each byte. Returns how many. */
 TARGET ALWAYS_INLINE size_t drop_zeros(uint8_t *out, uint64_t *kept, const void *in, size_t words) {
@@ -17,7 +17,7 @@ TARGET ALWAYS_INLINE size_t drop_zeros(uint8_t *out, uint64_t *kept, const void 
         __m512i bytes = _mm512_loadu_si512((const uint8_t *)in + 64 * i);
         kept[i] = _mm512_test_epi8_mask(bytes, bytes);
         _mm512_storeu_si512(out + count, _mm512_maskz_compress_epi8(kept[i], bytes));
-        count += bit_count(kept[i]);
+        count += count_bits(kept[i]);
     }
     return count;
 }
@@ -32,7 +32,7 @@ TARGET static void mark(TileParts *parts, const uint8_t *frame, const uint8_t *b
         marks[b] = _bzhi_u64(marked | forced, (unsigned)smaller(64, length - 64 * b));
         forced = 0;
         _mm512_storeu_si512(parts->literals + bytes, _mm512_maskz_compress_epi8(marks[b], block));
-        bytes += bit_count(marks[b]);
+        bytes += count_bits(marks[b]);
     }
     for (size_t b = blocks; b % 8; b++) marks[b] = 0;
     parts->bytes = bytes;
@@ -48,13 +48,13 @@ TARGET ALWAYS_INLINE void unfold_marks(uint64_t *marks, const Tile *tile, size_t
         uint64_t marked = block_marks(tile, first, length);
         _mm512_storeu_si512(groups + first / 8,
                             _mm512_maskz_expand_epi8(marked, _mm512_loadu_si512(from)));
-        from += bit_count(marked);
+        from += count_bits(marked);
     }
     from = tile->byte_masks;
     for (size_t i = 0; i < block_mask_bytes(length); i++) {
         _mm512_storeu_si512(marks + 8 * i,
                             _mm512_maskz_expand_epi8(groups[i], _mm512_loadu_si512(from)));
-        from += bit_count(groups[i]);
+        from += count_bits(groups[i]);
     }
 }
 
@@ -77,7 +77,7 @@ TARGET static void fill_runs(uint8_t *frame, const Tile *tile, size_t length) {
         __m512i rank = _mm512_add_epi8(within, _mm512_multishift_epi64_epi8(zero, before));
         __m512i literals = _mm512_loadu_si512(run + (marks[b] & 1));
         _mm512_storeu_si512(frame + 64 * b, _mm512_permutexvar_epi8(rank, literals));
-        run += bit_count(marks[b]);
+        run += count_bits(marks[b]);
     }
 }
 
@@ -91,7 +91,7 @@ TARGET static void patch(uint8_t *frame, const Tile *tile, size_t length) {
             __m512i key = _mm512_loadu_si512(frame + 64 * b);
             _mm512_storeu_si512(frame + 64 * b,
                                 _mm512_mask_expand_epi8(key, marks[b], _mm512_loadu_si512(literals)));
-            literals += bit_count(marks[b]);
+            literals += count_bits(marks[b]);
         }
     }
 }
@@ -106,7 +106,7 @@ TARGET ALWAYS_INLINE void stream64(uint8_t *out, const uint8_t *in) {
 /* The next 64 bytes of a key with a delta over it. */
 TARGET ALWAYS_INLINE __m512i patched(const uint8_t *key, const uint8_t **literals, uint64_t marked) {
     __m512i line = _mm512_mask_expand_epi8(_mm512_loadu_si512(key), marked, _mm512_loadu_si512(*literals));
-    *literals += bit_count(marked);
+    *literals += count_bits(marked);
     return line;
 }
 
@@ -145,8 +145,15 @@ TARGET static void emit(uint8_t *stack, uint8_t *second_stack, uint8_t *key, con
     if (second_stack) emit_one(second_stack, key, tile, length, streaming);
 }
 
+TARGET static size_t count_differing(const uint8_t *a, const uint8_t *b, size_t length, size_t enough) {
+    size_t count = 0;
+    for (size_t at = 0; at + 64 <= length && count < enough; at += 64)
+        count += count_bits(_mm512_cmpneq_epi8_mask(_mm512_loadu_si512(a + at), _mm512_loadu_si512(b + at)));
+    return count;
+}
+
 const Isa txb_avx512 = {
-    "avx512", mark, fill_runs, patch, equal_under_mask, deinterleave, interleave, advance_quads,
-    stream,   fence, emit, &txb_avx2_pixel,
+    "avx512", mark, fill_runs, patch, count_differing, equal_under_mask, deinterleave, interleave,
+    advance_quads, stream, fence, emit, &txb_avx2_pixel,
 };
 #endif

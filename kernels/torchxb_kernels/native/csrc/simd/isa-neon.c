@@ -43,6 +43,8 @@ ALWAYS_INLINE void fill64(uint8_t *block, uint8_t value) { memset(block, value, 
 
 #define copy_out(stack, frame, length, streaming) ((void)(streaming), memcpy(stack, frame, length))
 
+ALWAYS_INLINE size_t count_bits(uint64_t bits) { return vaddv_u8(vcnt_u8(vcreate_u8(bits))); }
+
 #include "simd/loops-rle.h"
 #include "simd/loops-stack.h"
 #include "simd/rows-neon.h"
@@ -52,7 +54,7 @@ ALWAYS_INLINE void fill64(uint8_t *block, uint8_t value) { memset(block, value, 
 static const PixelLoops pixel_loops = {encode_tile, decode_tile};
 
 const Isa txb_neon = {
-    "neon", mark, fill_runs, patch, equal_under_mask, deinterleave, interleave, advance_quads,
-    NULL,   NULL, emit, &pixel_loops,
+    "neon", mark, fill_runs, patch, count_differing, equal_under_mask, deinterleave, interleave,
+    advance_quads, NULL, NULL, emit, &pixel_loops,
 };
 #endif

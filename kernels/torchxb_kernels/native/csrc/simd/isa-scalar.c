@@ -37,6 +37,12 @@ ALWAYS_INLINE void fill64(uint8_t *block, uint8_t value) { memset(block, value, 
 
 #define copy_out(stack, frame, length, streaming) ((void)(streaming), memcpy(stack, frame, length))
 
+static size_t count_bits(uint64_t bits) {
+    size_t count = 0;
+    for (; bits; bits >>= 8) count += txb_masks.count[bits & 255];
+    return count;
+}
+
 #include "simd/loops-rle.h"
 #include "simd/loops-stack.h"
 #include "simd/rows-scalar.h"
@@ -46,6 +52,6 @@ ALWAYS_INLINE void fill64(uint8_t *block, uint8_t value) { memset(block, value, 
 static const PixelLoops pixel_loops = {encode_tile, decode_tile};
 
 const Isa txb_scalar = {
-    "scalar", mark, fill_runs, patch, equal_under_mask, deinterleave, interleave, advance_quads,
-    NULL,     NULL, emit, &pixel_loops,
+    "scalar", mark, fill_runs, patch, count_differing, equal_under_mask, deinterleave, interleave,
+    advance_quads, NULL, NULL, emit, &pixel_loops,
 };

@@ -36,6 +36,8 @@ typedef struct {
     void (*fill_runs)(uint8_t *frame, const Tile *tile, size_t length);
     /* Writes a delta tile's literals over its key. */
     void (*patch)(uint8_t *frame, const Tile *tile, size_t length);
+    /* Counts the bytes that differ, in whole blocks of 64 only. It may stop once it reaches `enough`. */
+    size_t (*count_differing)(const uint8_t *a, const uint8_t *b, size_t length, size_t enough);
     /* Whether two stacks agree wherever the repeating `mask` is set. */
     int (*equal_under_mask)(const uint8_t *a, const uint8_t *b, size_t length, const uint8_t *mask,
                             size_t mask_length);

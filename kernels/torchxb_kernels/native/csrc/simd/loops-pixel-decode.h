@@ -1,5 +1,5 @@
-/* Decodes a pixel tile, a row of 32 pixels at a time. The including file defines TARGET, the spread8
- * of loops-rle.h, and the type Row of 32 bytes with these operations:
+/* Decodes a pixel tile, a row of 32 pixels at a time. The including file defines TARGET, the spread8 and
+ * count_bits of loops-rle.h, and the type Row of 32 bytes with these operations:
  *
  *   load_row(at), store_row(at, row), filled_row(byte)
  *   add_rows(a, b), subtract_rows(a, b), and_rows(a, b), or_rows(a, b)      byte by byte

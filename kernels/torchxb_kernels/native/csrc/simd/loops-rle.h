@@ -1,6 +1,7 @@
 /* The rle loops of isa.h, eight bytes at a time. The including file defines TARGET and:
  *
  *   differing(a, b)                a bit for each of 64 bytes that differ
+ *   count_bits(bits)               the number of set bits
  *   pack8(out, group, mask)        the marked bytes of a group, to the front of out
  *   patch8(group, literals, mask)  literals, to the marked bytes of a group
  *   spread8(group, literals, mask) the same, with zeros in the others
@@ -14,6 +15,12 @@ TARGET ALWAYS_INLINE unsigned nonzero_bytes(uint64_t bits) {
     const uint64_t low = 0x7f7f7f7f7f7f7f7f;
     uint64_t high = (((bits & low) + low) | bits) & ~low;
     return (unsigned)((high >> 7) * 0x0102040810204080 >> 56);
+}
+
+TARGET static size_t count_differing(const uint8_t *a, const uint8_t *b, size_t length, size_t enough) {
+    size_t count = 0;
+    for (size_t at = 0; at + 64 <= length && count < enough; at += 64) count += count_bits(differing(a + at, b + at));
+    return count;
 }
 
 TARGET static void mark(TileParts *parts, const uint8_t *frame, const uint8_t *base, size_t length,

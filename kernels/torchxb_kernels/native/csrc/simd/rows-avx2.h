@@ -3,7 +3,6 @@
 
 typedef __m256i Row;
 
-TARGET ALWAYS_INLINE size_t count_bits(uint64_t bits) { return (size_t)_mm_popcnt_u64(bits); }
 TARGET ALWAYS_INLINE Row load_row(const void *at) { return _mm256_loadu_si256(at); }
 TARGET ALWAYS_INLINE void store_row(void *at, Row row) { _mm256_storeu_si256(at, row); }
 TARGET ALWAYS_INLINE Row filled_row(uint8_t byte) { return _mm256_set1_epi8((char)byte); }

@@ -6,7 +6,6 @@ typedef struct {
 
 #define BY_HALF(operation) return (Row){operation(a.low, b.low), operation(a.high, b.high)}
 
-ALWAYS_INLINE size_t count_bits(uint64_t bits) { return vaddv_u8(vcnt_u8(vcreate_u8(bits))); }
 ALWAYS_INLINE Row load_row(const uint8_t *at) { return (Row){vld1q_u8(at), vld1q_u8(at + 16)}; }
 ALWAYS_INLINE void store_row(uint8_t *at, Row row) { vst1q_u8(at, row.low), vst1q_u8(at + 16, row.high); }
 ALWAYS_INLINE Row filled_row(uint8_t byte) { return (Row){vdupq_n_u8(byte), vdupq_n_u8(byte)}; }

@@ -25,12 +25,6 @@ ALWAYS_INLINE Row select_rows(Row mask, Row a, Row b) {
     BY_LANE((a.lanes[i] & mask.lanes[i]) | (b.lanes[i] & ~mask.lanes[i]));
 }
 
-static size_t count_bits(uint64_t bits) {
-    size_t count = 0;
-    for (; bits; bits >>= 8) count += txb_masks.count[bits & 255];
-    return count;
-}
-
 static uint32_t nonzero_lanes(Row row) {
     uint32_t marks = 0;
     for (int at = 0; at < TILE_COLUMNS; at += 8) marks |= (uint32_t)nonzero_bytes(load64(row.lanes + at)) << at;
