@@ -3,12 +3,13 @@
 import itertools
 import struct
 from collections.abc import Iterator
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from torchxb_kernels.format import IMAGE_HEADER
+from torchxb_kernels.image import Image
 
 Bytes: TypeAlias = NDArray[np.uint8]
 Marks: TypeAlias = NDArray[np.bool_]
@@ -21,36 +22,11 @@ TILE_ROWS, TILE_COLUMNS = 128, 32
 MAX_CHANNELS, MAX_COLOURS = 4, 256
 
 
-class Image(NamedTuple):
-    """How a frame's bytes are read as pixels. A frame may hold several such images in a row."""
-
-    channels: int
-    interleaved: int  # 1 if the channels come last, and 0 if each has a plane
-    height: int
-    width: int
-
-    def fits(self, length: int) -> bool:
-        """Whether a frame of `length` bytes is a whole number of these images."""
-        size = self.channels * self.height * self.width
-        is_valid = size > 0 and self.channels <= MAX_CHANNELS and self.interleaved <= 1
-        return is_valid and length % size == 0
-
-    def tiles(self, frame: Bytes) -> Iterator[Bytes]:
-        """A view of each tile of the frame, by channel, row and column."""
-        if self.interleaved:
-            images = frame.reshape(-1, self.height, self.width, self.channels).transpose(0, 3, 1, 2)
-        else:
-            images = frame.reshape(-1, self.channels, self.height, self.width)
-        tops, lefts = range(0, self.height, TILE_ROWS), range(0, self.width, TILE_COLUMNS)
-        for image, top, left in itertools.product(images, tops, lefts):
-            yield image[:, top : top + TILE_ROWS, left : left + TILE_COLUMNS]
-
-
 def encode(frame: Bytes, base: Bytes | None, image: Image) -> bytes:
     """Encodes a frame against its base, or as a key."""
     parts = [IMAGE_HEADER.pack(*image)]
-    bases = itertools.repeat(None) if base is None else image.tiles(base)
-    for tile, predicted in zip(image.tiles(frame), bases, strict=False):
+    bases = itertools.repeat(None) if base is None else _tiles(image, base)
+    for tile, predicted in zip(_tiles(image, frame), bases, strict=False):
         if predicted is None:
             predicted = np.concatenate([np.zeros_like(tile[:, :1]), tile[:, :-1]], axis=1)
         body = _encode_tile(_padded(tile), _padded(tile - predicted))
@@ -62,7 +38,7 @@ def decode(payload: Bytes, base: Bytes | None, length: int) -> Bytes:
     """Undoes `encode`. Raises ValueError unless `payload` is a valid encoding of such a frame."""
     image, rest = read_image(payload, length), payload[IMAGE_HEADER.size :]
     frame = np.zeros(length, np.uint8) if base is None else base.copy()
-    for tile in image.tiles(frame):
+    for tile in _tiles(image, frame):
         size, rest = _cut(rest, TILE_SIZE.size)
         body, rest = _cut(rest, *TILE_SIZE.unpack(size.data))
         if len(body):
@@ -80,6 +56,17 @@ def read_image(payload: Bytes, length: int) -> Image:
     if not image.fits(length):
         raise ValueError("the image does not fit its frame")
     return image
+
+
+def _tiles(image: Image, frame: Bytes) -> Iterator[Bytes]:
+    """A view of each tile of the frame, by channel, row and column."""
+    if image.interleaved:
+        images = frame.reshape(-1, image.height, image.width, image.channels).transpose(0, 3, 1, 2)
+    else:
+        images = frame.reshape(-1, image.channels, image.height, image.width)
+    tops, lefts = range(0, image.height, TILE_ROWS), range(0, image.width, TILE_COLUMNS)
+    for planes, top, left in itertools.product(images, tops, lefts):
+        yield planes[:, top : top + TILE_ROWS, left : left + TILE_COLUMNS]
 
 
 def _padded(tile: Bytes) -> Bytes:
