@@ -50,7 +50,7 @@ class _ConvertsObservations(CompressedBuffer):
 
     def _tensors(self, batch: list[Column]) -> list[torch.Tensor]:
         tensors = super()._tensors(batch)
-        for at in range(len(self._OBSERVATIONS) * len(self._spaces)):  # observations come first
+        for at in range(len(self._OBSERVATIONS) * len(self._spaces)):  # Observations come first.
             if self.output_dtype == "float":
                 tensors[at] = tensors[at].float()
             if self.normalize_images:
@@ -61,13 +61,29 @@ class _ConvertsObservations(CompressedBuffer):
 class CompressedReplayBuffer(_ConvertsObservations, ReplayBuffer):
     """`torchxb.sb3.ReplayBuffer` with sb3-extra-buffers' arguments.
 
-    :param dtypes: Not needed: observations are kept exactly, in the dtype of their space
+    :param buffer_size: The capacity in transitions, over all environments
+    :param observation_space: The space of one observation
+    :param action_space: The space of one action
+    :param device: Where samples go
+    :param n_envs: The number of environments
+    :param optimize_memory_usage: Only changes the random draws, to match SB3's
+    :param handle_timeout_termination: Whether samples treat a time limit as not done
+    :param dtypes: Ignored: observations are kept exactly, in the dtype of their space
     :param normalize_images: Divides sampled observations by 255, under every key of a Dict
     :param compression_method: A method and perhaps a level, as in `rle`, `zstd-3`, `lz4-frame/5`
     :param compression_kwargs: Only `compresslevel` has an effect
-    :param decompression_kwargs: Not needed
+    :param decompression_kwargs: Ignored
     :param output_dtype: `raw` for the space's dtype, or `float` for float32
-    :param options: torchxb's own. A `codec` takes the place of `compression_method`
+    :param options: Keyword options of torchxb's class, such as `backend` and `max_bytes`. A `codec`
+        takes the place of `compression_method`
+    :raises ValueError: If the method or an option is unknown
+
+    >>> from gymnasium import spaces
+    >>> from torchxb.compat import CompressedReplayBuffer
+    >>> space = spaces.Box(0, 255, (4, 84, 84), "uint8")
+    >>> buffer = CompressedReplayBuffer(99, space, spaces.Discrete(4), compression_method="zstd5")
+    >>> buffer.stats().fields["observations"].codec
+    'zstd/5'
     """
 
     _ARGUMENTS = (*ReplayBuffer._ARGUMENTS, *_NO_CONVERSION)
@@ -99,16 +115,48 @@ class CompressedReplayBuffer(_ConvertsObservations, ReplayBuffer):
     @classmethod
     def _from_file(cls, state: dict[str, Any], device: torch.device | str) -> Self:
         with refusing_damage():
-            arguments = _NO_CONVERSION | state["arguments"]  # a plain ReplayBuffer has neither
+            arguments = _NO_CONVERSION | state["arguments"]  # A plain ReplayBuffer saves neither.
         return super()._from_file(state | {"arguments": arguments}, device)
 
 
 class CompressedDictReplayBuffer(CompressedReplayBuffer, DictReplayBuffer):
-    """`CompressedReplayBuffer` for Dict spaces only."""
+    """`CompressedReplayBuffer` for Dict spaces only. It takes that class's arguments.
+
+    >>> from gymnasium import spaces
+    >>> from torchxb.compat import CompressedDictReplayBuffer
+    >>> space = spaces.Dict(camera=spaces.Box(0, 255, (4, 84, 84), "uint8"))
+    >>> buffer = CompressedDictReplayBuffer(1000, space, spaces.Discrete(4))
+    >>> buffer.observations["camera"].shape
+    (1000, 1, 4, 84, 84)
+    """
 
 
 class CompressedRolloutBuffer(_ConvertsObservations, RolloutBuffer):
-    """`torchxb.sb3.RolloutBuffer` with the arguments that `CompressedReplayBuffer` describes."""
+    """`torchxb.sb3.RolloutBuffer` with sb3-extra-buffers' arguments.
+
+    :param buffer_size: The steps of each environment in one rollout
+    :param observation_space: The space of one observation
+    :param action_space: The space of one action
+    :param device: Where samples go
+    :param gae_lambda: The trade between bias and variance in GAE
+    :param gamma: The discount factor
+    :param n_envs: The number of environments
+    :param dtypes: Ignored: observations are kept exactly, in the dtype of their space
+    :param normalize_images: Divides sampled observations by 255, under every key of a Dict
+    :param compression_method: A method and perhaps a level, as in `rle`, `zstd-3`, `lz4-frame/5`
+    :param compression_kwargs: Only `compresslevel` has an effect
+    :param decompression_kwargs: Ignored
+    :param options: Keyword options of torchxb's class, such as `backend` and `max_bytes`. A `codec`
+        takes the place of `compression_method`
+    :raises ValueError: If the method or an option is unknown
+
+    >>> from gymnasium import spaces
+    >>> from torchxb.compat import CompressedRolloutBuffer
+    >>> space = spaces.Box(0, 255, (4, 84, 84), "uint8")
+    >>> buffer = CompressedRolloutBuffer(128, space, spaces.Discrete(4), n_envs=8)
+    >>> buffer.observations.shape
+    (128, 8, 4, 84, 84)
+    """
 
     def __init__(
         self,
@@ -133,7 +181,15 @@ class CompressedRolloutBuffer(_ConvertsObservations, RolloutBuffer):
 
 
 class CompressedDictRolloutBuffer(CompressedRolloutBuffer, DictRolloutBuffer):
-    """`CompressedRolloutBuffer` for Dict spaces only."""
+    """`CompressedRolloutBuffer` for Dict spaces only. It takes that class's arguments.
+
+    >>> from gymnasium import spaces
+    >>> from torchxb.compat import CompressedDictRolloutBuffer
+    >>> space = spaces.Dict(camera=spaces.Box(0, 255, (4, 84, 84), "uint8"))
+    >>> buffer = CompressedDictRolloutBuffer(128, space, spaces.Discrete(4), n_envs=8)
+    >>> buffer.observations["camera"].shape
+    (128, 8, 4, 84, 84)
+    """
 
 
 def _codec(method: str, settings: Mapping[str, Any] | None) -> str:
@@ -149,16 +205,25 @@ def _codec(method: str, settings: Mapping[str, Any] | None) -> str:
     if level is None or codec == "none":
         level = default
     elif name == "igzip":
-        level = min(max(level, 1), 3)  # igzip's 0 compresses, and gzip's does not
+        level = min(max(level, 1), 3)  # Level 0 compresses in igzip, but not in gzip.
     elif codec == "lz4":
-        level = min(level, 12)  # all higher levels mean this one
+        level = min(level, 12)  # LZ4 treats every higher level as 12.
     elif (name, level) == ("gzip", -1):
-        level = None  # zlib's name for its default
+        level = None  # In zlib, -1 means the default level.
     return codec if level is None else f"{codec}/{level}"
 
 
 def find_smallest_dtype(max_val: float, signed: bool = False, fallback: Any = np.float32) -> Any:
-    """The smallest integer type that holds `max_val`, else a float type, else `fallback`."""
+    """Finds the smallest NumPy type that holds a number.
+
+    :param max_val: The largest value to hold
+    :param signed: Whether an integer type must be signed
+    :param fallback: The result if no type is large enough
+    :return: The smallest integer type that is large enough, or else the smallest float type
+
+    >>> find_smallest_dtype(300)
+    <class 'numpy.uint16'>
+    """
     for size in (1, 2, 4, 8):
         integer = np.dtype(f"{'i' if signed else 'u'}{size}")
         if max_val <= np.iinfo(integer).max:
@@ -170,19 +235,37 @@ def find_smallest_dtype(max_val: float, signed: bool = False, fallback: Any = np
 def find_buffer_dtypes(
     obs_shape: int | tuple[int, ...], elem_dtype: Any = np.uint8, compression_method: str = "rle"
 ) -> dict[str, Any]:
-    """The `dtypes` that sb3-extra-buffers would want. torchxb's buffers do not need them."""
+    """Finds the `dtypes` that sb3-extra-buffers would want. torchxb's buffers ignore them.
+
+    :param obs_shape: The shape of one observation, or its number of elements
+    :param elem_dtype: The type of its elements
+    :param compression_method: Ignored
+    :return: `elem_type`, and as `runs_type` the smallest type that counts an observation's elements
+
+    >>> find_buffer_dtypes((4, 84, 84))
+    {'elem_type': <class 'numpy.uint8'>, 'runs_type': <class 'numpy.uint16'>}
+    """
     return {"elem_type": elem_dtype, "runs_type": find_smallest_dtype(int(np.prod(obs_shape)))}
 
 
 def init_jit(**dtypes: Any) -> None:
-    """Does nothing: no kernel is compiled for a dtype."""
+    """Does nothing, since torchxb compiles no kernel for a dtype.
+
+    :param dtypes: Ignored
+    """
 
 
 def has_igzip() -> bool:
-    """Always true: the method `igzip` needs no other package here."""
+    """Says whether the method `igzip` can be used.
+
+    :return: Always True, since it needs no other package here
+    """
     return True
 
 
 def has_numba() -> bool:
-    """Always true: the method `rle-jit` needs no other package here."""
+    """Says whether the method `rle-jit` can be used.
+
+    :return: Always True, since it needs no other package here
+    """
     return True

@@ -66,3 +66,27 @@ def test_links_lead_somewhere(page):
         if not target.exists() or (anchor and target in PAGES and anchor not in anchors(target)):
             broken.append(link)
     assert not broken
+
+
+MISTAKES = """import torchxb, torchxb.sb3
+torchxb.TensorBuffer(9, backend="triton", storage="device", max_bytes=64e6)
+torchxb.TensorBuffer(9, backend="cuda")
+torchxb.TensorBuffer(9, storage="disk")
+torchxb.sb3.ReplayBuffer.load("a").sample(8).reward
+torchxb.sb3.HerReplayBuffer.load("a").sample(8).observations.shape
+def train(buffer: torchxb.sb3.RolloutBuffer) -> None: next(buffer.get(8)).advantage
+"""
+
+
+@pytest.mark.slow
+def test_the_code_of_every_page_passes_mypy(tmp_path):
+    for page in PAGES:  # Each file has the lines of its page.
+        path = tmp_path / f"{page.stem.replace('-', '_')}_md.py"
+        path.write_text(script(read(page)), encoding="utf-8")
+    (tmp_path / "mistakes.py").write_text(MISTAKES)
+    # The project's own settings find its source, and know which libraries have no types.
+    lenient = "--allow-untyped-defs", "--allow-untyped-calls", "--allow-any-generics"
+    command = [sys.executable, "-m", "mypy", *lenient, "--no-error-summary", *tmp_path.iterdir()]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
+    places = [Path(place).name for place in re.findall(r"^(.*): error:", result.stdout, re.M)]
+    assert places == [f"mistakes.py:{line}" for line in range(3, 8)], result.stdout + result.stderr

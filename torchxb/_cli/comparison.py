@@ -28,7 +28,7 @@ class Result:
     backend: str
     bytes_per_transition: float
     add_seconds: float
-    sample_seconds: dict[int, float]  # by batch size
+    sample_seconds: dict[int, float]  # By batch size.
 
     @property
     def seconds(self) -> list[float]:
@@ -61,11 +61,11 @@ def compare(
                 "this, with the output of `torchxb info`"
             )
         label, held = _describe(buffer, choice)
-        if label not in results:  # two choices may come to the same thing
+        if label not in results:  # Two choices may end up with the same codec and back end.
             samples = {size: stopwatch.time_sample(buffer, size) for size in batch_sizes}
             add = stopwatch.time_add(buffer, recording)
             results[label] = Result(*label, held / recording.transitions, add, samples)
-        del buffer  # before the next is filled
+        del buffer  # Frees it before the next one is filled.
     return list(results.values())
 
 

@@ -19,7 +19,7 @@ _PACKAGES = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none."""
+    """This subcommand takes no arguments."""
 
 
 def run(args: argparse.Namespace) -> None:
@@ -52,6 +52,6 @@ def _host_problem(backend: Backend, device: torch.device) -> str | None:
             buffer.extend(frames)
             if not np.array_equal(buffer[:].cpu().numpy(), frames):
                 return f"its self-check gave wrong values with {codec}"
-    except Exception as error:  # the report must go on
+    except Exception as error:  # Any failure belongs in the report, and must not end it.
         return f"{type(error).__name__}: {error}"
     return None

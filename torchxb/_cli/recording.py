@@ -26,7 +26,7 @@ from torchxb._cli.terminal import CommandError
 from torchxb._core.stats import format_bytes
 from torchxb._store.memory import free_bytes
 
-Transition = tuple[Any, ...]  # the arguments of `ReplayBuffer.add`
+Transition = tuple[Any, ...]  # The arguments of `ReplayBuffer.add`.
 
 # Unless told how many transitions, recording stops at the first of these.
 _TRANSITIONS, _SECONDS, _RAW_BYTES = 10_000, 25, 10**9
@@ -38,7 +38,7 @@ class Recording:
     observation_space: spaces.Space[Any]
     action_space: spaces.Space[Any]
     n_envs: int
-    step_bytes: int  # of the observations in one `add`
+    step_bytes: int  # The size of the observations in one `add`.
     steps: list[Transition]
 
     @property
@@ -56,7 +56,7 @@ def record(env_id: str, n_envs: int, stack: int | None, transitions: int | None)
     except gymnasium.error.UnregisteredEnv as error:
         hint = "If a package registers it, name that too, as in module:Name-v0."
         raise CommandError(f"unknown environment {env_id!r}. {error} {hint}") from error
-    except Exception as error:  # an environment may raise anything
+    except Exception as error:  # An environment may raise anything.
         raise CommandError(f"cannot play {env_id!r}: {type(error).__name__}: {error}") from error
 
 
@@ -80,7 +80,7 @@ def _record(env: VecEnv, n_envs: int, transitions: int | None) -> Recording:
 
 
 def _check_room(raw_bytes: int) -> None:
-    needed, free = raw_bytes * 3 // 2, free_bytes()  # the recording keeps each observation once
+    needed, free = raw_bytes * 3 // 2, free_bytes()  # The recording adds half of SB3's size.
     if needed > free:
         raise CommandError(
             f"the recording and SB3's buffer would take {format_bytes(needed)}, and "
@@ -98,7 +98,7 @@ def _play(env: VecEnv, obs: Any) -> Iterator[Transition]:
     while True:
         action = np.array([env.action_space.sample() for _ in range(env.num_envs)])
         new_obs, reward, done, infos = env.step(action)
-        new_obs = deepcopy(new_obs)  # a wrapper may write to its array again
+        new_obs = deepcopy(new_obs)  # A wrapper may reuse its array.
         next_obs = deepcopy(new_obs) if done.any() else new_obs
         for e in np.flatnonzero(done):
             last = infos[e]["terminal_observation"]
@@ -137,7 +137,7 @@ def _is_atari(env_id: str) -> bool:
     name = env_id.rpartition(":")[2]
     if name not in gymnasium.registry:
         try:
-            importlib.import_module("ale_py")  # which registers the games
+            importlib.import_module("ale_py")  # Importing it registers the games.
         except ImportError as error:
             if name.startswith("ALE/") or "NoFrameskip" in name:
                 raise CommandError(f"{env_id!r} needs ale-py: {_ATARI_EXTRA}") from error

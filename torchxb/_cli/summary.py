@@ -20,11 +20,11 @@ from torchxb_kernels.interface import Array
 
 
 class FieldSummary(NamedTuple):
-    shape: tuple[int, ...]  # of an item
+    shape: tuple[int, ...]  # The shape of one item.
     dtype: str
     codec: str
     raw_bytes: int
-    held_bytes: int  # shared frames count for the first of the fields that share them
+    held_bytes: int  # Shared frames count for the first of the fields that share them.
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class SavedFile:
     fields: dict[str, FieldSummary]
     buffer: Any
     _columns: dict[str, Column]
-    _rows: tuple[int, ...]  # the leading axes of every column
+    _rows: tuple[int, ...]  # The axes that every column has before an item's own.
     _oldest: int
 
     def items(self, name: str, indices: Sequence[int] | Array) -> Array:

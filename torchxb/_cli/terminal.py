@@ -21,7 +21,7 @@ def count(text: str) -> int:
 
 
 def output_path(text: str) -> Path:
-    """Refuses now what would otherwise fail after all the work."""
+    """Checks a path for a result now, so that a mistake does not show only after all the work."""
     path = Path(os.path.expanduser(text))
     if path.is_dir():
         raise argparse.ArgumentTypeError(f"{text!r} is a folder, so name a file in it")

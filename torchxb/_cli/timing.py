@@ -17,7 +17,7 @@ from torchxb._cli.recording import Recording, Transition
 
 _SECONDS_A_FIGURE = 0.5
 _CACHED_BYTES = 1 << 19
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # for glibc's mallopt
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # The numbers of two settings of glibc's mallopt.
 
 
 def keep_freed_memory(is_kept: bool = True) -> None:
@@ -39,7 +39,7 @@ class Stopwatch:
         self._device, self._threads = device, threads
 
     def time_add(self, buffer: Any, recording: Recording) -> float:
-        """Mean seconds, in a ring that is full and so has no pages left to fault in."""
+        """The mean seconds of an `add`. The ring is full, so it has no pages left to fault in."""
         source = cycle(recording.steps)
         pending: deque[Transition] = deque()
         calls = min(max(_CACHED_BYTES // recording.step_bytes, 2), 200)
@@ -58,7 +58,7 @@ class Stopwatch:
         return mean(times)
 
     def time_sample(self, buffer: Any, size: int) -> float:
-        """Median seconds."""
+        """The median seconds of a `sample`."""
         timer = self._timer("sample(size)", "pass", sample=buffer.sample, size=size)
         return timer.blocked_autorange(min_run_time=_SECONDS_A_FIGURE).median
 

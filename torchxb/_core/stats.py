@@ -5,35 +5,54 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class FieldStats:
-    """How one field is kept."""
+    """How one field is kept. `Stats.fields` has one for each.
+
+    :param codec: Such as `zstd/3`, or `plain` for a small field in an ordinary array. For `auto`,
+        what it chose for a sample of the items, with `+` between several
+    :param backend: The back end that decodes it
+
+    >>> import numpy as np, torchxb
+    >>> buffer = torchxb.TensorBuffer(100, codec="zstd/3", backend="numpy")
+    >>> buffer.add({"obs": np.tri(84)})
+    >>> buffer.stats().fields["obs"]
+    FieldStats(codec='zstd/3', backend='numpy')
+    """
 
     __module__ = "torchxb"
 
     codec: str
-    """Such as `zstd/3`, or `plain` for a small field in an ordinary array. For `auto`, what it
-    chose on a sample of the items: `rle`, `lz4`, `rle+lz4` or `none`."""
     backend: str
-    """Who decodes it."""
 
 
 @dataclass(frozen=True, repr=False)
 class Stats:
-    """A buffer's size at one moment."""
+    """A buffer's size at one moment, as its `stats()` returns it.
+
+    :param items: The items stored. A step of four environments is four items
+    :param capacity: The most items that the buffer holds
+    :param raw_bytes: What the stored items would take in plain arrays
+    :param held_bytes: What they take here: compressed data, indices and small fields
+    :param projected_bytes: What the buffer will hold when full, if items go on as they have lately
+    :param fields: Each field's codec and back end, by name
+    :param instruction_set: What the native back end runs on, such as `avx2`, or None without it
+
+    >>> import numpy as np, torchxb
+    >>> buffer = torchxb.TensorBuffer(1000)
+    >>> buffer.extend(np.ones((100, 84, 84), np.uint8))
+    >>> stats = buffer.stats()
+    >>> stats.items, stats.raw_bytes, stats.ratio > 10
+    (100, 705600, True)
+    """
 
     __module__ = "torchxb"
 
     items: int
-    """Items stored. A step of four environments is four items."""
     capacity: int
     raw_bytes: int
-    """What the stored items would take in plain arrays."""
     held_bytes: int
-    """What they take here: pages, indices and small fields."""
     projected_bytes: int
-    """What the buffer will hold when full, if items go on as they have lately."""
     fields: dict[str, FieldStats]
     instruction_set: str | None
-    """What the native back end runs on, or None without it."""
 
     @property
     def ratio(self) -> float:

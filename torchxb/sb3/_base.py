@@ -21,17 +21,18 @@ _ONLY_FIELD = "observations"
 
 
 class CompressedBuffer(Front, BaseBuffer):
-    """Comes before SB3's class among the bases, and leaves out its constructor's allocations.
+    """Replaces the constructor of SB3's class, which would allocate uncompressed observations.
 
     Columns are ordinary attributes under SB3's names, since SB3 and callbacks read, change and
     replace them. A Dict space has a dict of columns in place of each observation column.
     """
 
     _OBSERVATIONS: ClassVar[tuple[str, ...]]
-    _SMALL: ClassVar[tuple[str, ...]]  # the other attributes that are columns
-    _ADDED: ClassVar[tuple[str, ...]]  # those of them that `add` writes, in its order
-    _RESHAPED: ClassVar[tuple[str, ...]] = ("actions",)  # `add` takes them in any shape
-    _IN_EPOCHS: ClassVar[bool] = False
+    _SMALL: ClassVar[tuple[str, ...]]  # The other attributes that are columns.
+    _ADDED: ClassVar[tuple[str, ...]]  # Those that `add` writes, in the order of its arguments.
+    _RESHAPED: ClassVar[tuple[str, ...]] = ("actions",)  # Those that `add` takes in any shape.
+    _IN_EPOCHS: ClassVar[bool] = False  # True for a rollout: filled once, then read whole.
+    # Attributes that a pickle leaves out, because `_attach` makes them again.
     _DERIVED: ClassVar[tuple[str, ...]] = ("_store", "_streams", "_is_dict", "_spaces", "_row")
 
     observations: Any
@@ -53,7 +54,7 @@ class CompressedBuffer(Front, BaseBuffer):
         options.check_fields(self._spaces)
 
     def _attach(self, store: Store) -> None:
-        """Sets every attribute in _DERIVED."""
+        """Takes a new or a loaded store, and sets every attribute that `_DERIVED` names."""
         space = self.observation_space
         self._store = store
         self._streams = np.arange(self.n_envs, dtype=np.int64)
@@ -63,7 +64,7 @@ class CompressedBuffer(Front, BaseBuffer):
         )
         if any(isinstance(member, spaces.Dict) for member in self._spaces.values()):
             raise NotImplementedError("SB3 does not support nested Dict spaces: flatten them")
-        observed = [  # SB3 reshapes Discrete observations
+        observed = [  # Each name, and whether any shape will do, as SB3 allows for Discrete.
             (f"{name}[{key!r}]" if self._is_dict else name, isinstance(member, spaces.Discrete))
             for name in self._OBSERVATIONS
             for key, member in self._spaces.items()
@@ -76,7 +77,10 @@ class CompressedBuffer(Front, BaseBuffer):
         )
 
     def stats(self) -> Stats:
-        """The buffer's size now and when full, and each observation field's codec and back end."""
+        """Measures the buffer.
+
+        :return: Its size now and when full, and each observation field's codec and back end
+        """
         with self._store.lock:
             return self._store.stats(
                 list(self._columns().values()),
@@ -133,7 +137,7 @@ class CompressedBuffer(Front, BaseBuffer):
         return ColumnForm(rows, item, None, field)
 
     def _rows_first(self, name: str) -> Any:
-        """A small column, with the axes of steps and environments before any other."""
+        """A small column, with its axes in the order steps, environments, and then any others."""
         return getattr(self, name)
 
     def _columns(self) -> dict[tuple[str, str | None], Column]:
@@ -162,7 +166,7 @@ class CompressedBuffer(Front, BaseBuffer):
             setattr(self, name, np.zeros(shape, dtype))
 
     def _nest(self, members: list[Any]) -> Any:
-        """One member for each field, in the form of an observation."""
+        """Turns one value for each field into an observation: a dict, or the only value."""
         return dict(zip(self._spaces, members, strict=True)) if self._is_dict else members[0]
 
     def _unnest(self, observation: Any) -> list[Any]:
@@ -183,9 +187,9 @@ class CompressedBuffer(Front, BaseBuffer):
         return self._unnest(observation)
 
     def _tensors(self, batch: list[Column]) -> list[torch.Tensor]:
-        """The last step of every sample. `batch` starts with the observations."""
+        """Turns a batch into tensors on `device`. Its observation columns come first."""
         device = self.device
-        if type(device) is not torch.device:  # anyone may assign it
+        if type(device) is not torch.device:  # Users may assign a string.
             device = torch.device(device)
         return self._store.tensors(batch, device)
 

@@ -9,7 +9,15 @@ from torchxb.sb3._base import CompressedBuffer
 class BufferStatsCallback(BaseCallback):
     """Adds the size of the model's torchxb buffer to each table that SB3 logs.
 
-    The keys are `buffer/items`, `held_mb`, `raw_mb`, `projected_mb` and `ratio`.
+    The keys are `buffer/items`, `held_mb`, `raw_mb`, `projected_mb` and `ratio`. It takes the
+    arguments of SB3's `BaseCallback`. `learn` raises `TypeError` if the buffer is not torchxb's.
+
+    >>> from stable_baselines3 import DQN
+    >>> from torchxb.sb3 import BufferStatsCallback, ReplayBuffer
+    >>> model = DQN("MlpPolicy", "CartPole-v1", replay_buffer_class=ReplayBuffer, device="cpu")
+    >>> model = model.learn(100, callback=BufferStatsCallback(), log_interval=None)
+    >>> "buffer/held_mb" in model.logger.name_to_value
+    True
     """
 
     __module__ = "torchxb.sb3"

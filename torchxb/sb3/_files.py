@@ -79,7 +79,7 @@ class SavedBuffer(CompressedBuffer):
         return cls._from_file(snapshot.read_file(path, cls._KIND), device)
 
     @classmethod
-    def from_sb3(cls, stock: buffers.ReplayBuffer, **options: Unpack[OptionValues]) -> Self:
+    def from_sb3(cls, stock: buffers.ReplayBuffer | None, **options: Unpack[OptionValues]) -> Self:
         """Compresses one of SB3's replay buffers.
 
         :param stock: SB3's buffer of this class's name, or of a subclass. It is not changed
@@ -91,7 +91,7 @@ class SavedBuffer(CompressedBuffer):
         buffer: Self = _convert.from_sb3(cls, stock, options)
         return buffer
 
-    def to_sb3(self) -> Any:
+    def to_sb3(self) -> buffers.ReplayBuffer:
         """Decompresses the buffer.
 
         :return: A copy in SB3's class of the same kind, with any attributes of a subclass
@@ -99,7 +99,8 @@ class SavedBuffer(CompressedBuffer):
         :raises ValueError: If a subclass has an attribute with data that cannot be copied
         """
         with self._store.lock:
-            return _convert.to_sb3(self)
+            stock: buffers.ReplayBuffer = _convert.to_sb3(self)
+        return stock
 
     def converted(
         self,

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3 import her
+from stable_baselines3.common.type_aliases import DictReplayBufferSamples
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from stable_baselines3.her.goal_selection_strategy import (
     KEY_TO_GOAL_STRATEGY,
@@ -28,8 +29,27 @@ _EPISODE_COLUMNS = ("ep_start", "ep_length")
 class HerReplayBuffer(DictReplayBuffer, her.HerReplayBuffer):
     """SB3's `HerReplayBuffer` with compressed observations and goals.
 
-    Takes SB3's arguments, and `ReplayBuffer`'s `codec`, `backend`, `storage`, `pin_memory` and
-    `max_bytes`.
+    :param buffer_size: The capacity in transitions, over all environments
+    :param observation_space: A Dict space with the keys `achieved_goal` and `desired_goal`
+    :param action_space: The space of one action
+    :param env: The environment, whose `compute_reward` scores new goals
+    :param device: Where samples go
+    :param n_envs: The number of environments. Each `add` takes a step of them all
+    :param optimize_memory_usage: Only changes the random draws, to match SB3's
+    :param handle_timeout_termination: Whether samples treat a time limit as not done
+    :param n_sampled_goal: The relabelled transitions in a batch for each real one
+    :param goal_selection_strategy: Where new goals come from: `future`, `final` or `episode`
+    :param copy_info_dict: Whether to keep each step's info for `compute_reward`
+    :param options: Keyword options of `ReplayBuffer`, such as `codec` and `max_bytes`
+    :raises ValueError: If the space lacks a goal, or its two goals differ in shape
+
+    >>> from stable_baselines3 import DQN
+    >>> from stable_baselines3.common.envs import BitFlippingEnv
+    >>> from torchxb.sb3 import HerReplayBuffer
+    >>> env = BitFlippingEnv(n_bits=4)
+    >>> model = DQN("MultiInputPolicy", env, buffer_size=1000, replay_buffer_class=HerReplayBuffer)
+    >>> model.learn(100).replay_buffer.sample(32).observations["desired_goal"].shape
+    torch.Size([32, 4])
     """
 
     __module__ = "torchxb.sb3"
@@ -109,7 +129,12 @@ class HerReplayBuffer(DictReplayBuffer, her.HerReplayBuffer):
             self._check_loaded()
 
     def save(self, path: FilePath) -> None:
-        """Writes all but the env: call `set_env` after `load`."""
+        """Like `ReplayBuffer.save`, but leaves out the env: call `set_env` after `load`.
+
+        :param path: The file's name. `~` is expanded, and no suffix is added
+        :raises OSError: If the file cannot be written
+        :raises ValueError: With `copy_info_dict`, since a file cannot hold arbitrary objects
+        """
         if self.copy_info_dict:
             raise ValueError(
                 "with copy_info_dict the buffer holds arbitrary objects, which this format cannot: "
@@ -135,7 +160,17 @@ class HerReplayBuffer(DictReplayBuffer, her.HerReplayBuffer):
         done: Any,
         infos: list[dict[str, Any]],
     ) -> None:
-        """Stores one transition for each environment. If it raises, nothing has changed."""
+        """Stores one transition for each environment. If it raises, nothing has changed.
+
+        :param obs: The observations, with the environments on the first axis
+        :param next_obs: The observations that followed. At an episode's end, its last one
+        :param action: The actions taken
+        :param reward: The rewards
+        :param done: Whether each episode ended
+        :param infos: Each environment's info, whose `TimeLimit.truncated` marks a time limit
+        :raises ValueError: If a value has the wrong shape
+        :raises MemoryError: If the step would pass `max_bytes`
+        """
         copies = None
         if self.copy_info_dict:
             copies = np.empty(self.n_envs, object)
@@ -165,6 +200,7 @@ class HerReplayBuffer(DictReplayBuffer, her.HerReplayBuffer):
                 self._compute_episode_length(int(e))
 
     def reset(self) -> None:
+        """Empties the buffer, and forgets its episodes."""
         with self._store.lock:
             self.ep_length[:] = self._current_ep_start[:] = 0
             super().reset()
@@ -174,8 +210,16 @@ class HerReplayBuffer(DictReplayBuffer, her.HerReplayBuffer):
         with self._store.lock:
             super().truncate_last_trajectory()
 
-    def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
-        """Real transitions and then relabelled ones, using `np.random` exactly as SB3 does."""
+    def sample(  # type: ignore[override]
+        self, batch_size: int, env: VecNormalize | None = None
+    ) -> DictReplayBufferSamples:
+        """Draws real transitions and then relabelled ones, using `np.random` exactly as SB3 does.
+
+        :param batch_size: The number of transitions
+        :param env: The `VecNormalize` whose current statistics normalise the batch, if any
+        :return: SB3's named tuple of tensors, on `device`
+        :raises RuntimeError: If no episode has ended yet
+        """
         with self._store.lock:
             if _overrides_sampling(type(self)):
                 return her.HerReplayBuffer.sample(self, batch_size, env)
@@ -190,7 +234,10 @@ class HerReplayBuffer(DictReplayBuffer, her.HerReplayBuffer):
             goals = self._replace_goals(observed, (rows[:real], envs[:real]), relabelled)
             rewards[real:] = self._rewards_for(goals, relabelled)
             dones *= 1 - timeouts
-            return self._to_samples(observed, actions, dones, rewards, env)
+            batch: DictReplayBufferSamples = self._to_samples(
+                observed, actions, dones, rewards, env
+            )
+        return batch
 
     def _draw_slots(self, count: int) -> Array:
         """`np.random.choice` of the slots in whole episodes, without listing them."""

@@ -1,7 +1,7 @@
 """Buffers for off-policy algorithms."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import torch
@@ -20,7 +20,13 @@ from torchxb_kernels.interface import Array
 class ReplayBuffer(SavedBuffer, buffers.ReplayBuffer):
     """SB3's `ReplayBuffer` with compressed observations. It also takes Dict spaces.
 
+    :param buffer_size: The capacity in transitions, over all environments
+    :param observation_space: The space of one observation
+    :param action_space: The space of one action
+    :param device: Where samples go
+    :param n_envs: The number of environments. Each `add` takes a step of them all
     :param optimize_memory_usage: Only changes the random draws, to match SB3's
+    :param handle_timeout_termination: Whether samples treat a time limit as not done
     :param n_steps: Samples hold returns over up to this many steps, and their `discounts`
     :param gamma: The algorithm's discount factor, which n-step returns need
     :param codec: `auto`, `none`, `rle`, `lz4`, `zstd` or `gzip`, with any level after a slash;
@@ -29,6 +35,14 @@ class ReplayBuffer(SavedBuffer, buffers.ReplayBuffer):
     :param storage: `host`, or `device` to keep the compressed pages in device memory too
     :param pin_memory: False keeps the pages pageable on CUDA
     :param max_bytes: A budget: an `add` that would pass it raises MemoryError
+    :raises ValueError: If a size or an option is impossible
+    :raises BackendUnavailableError: If `backend` cannot run here
+
+    >>> from stable_baselines3 import DQN
+    >>> from torchxb.sb3 import ReplayBuffer
+    >>> model = DQN("MlpPolicy", "CartPole-v1", replay_buffer_class=ReplayBuffer).learn(100)
+    >>> model.replay_buffer.sample(32).observations.shape
+    torch.Size([32, 4])
     """
 
     __module__ = "torchxb.sb3"
@@ -80,7 +94,17 @@ class ReplayBuffer(SavedBuffer, buffers.ReplayBuffer):
         done: Any,
         infos: list[dict[str, Any]],
     ) -> None:
-        """Stores one transition for each environment. If it raises, nothing has changed."""
+        """Stores one transition for each environment. If it raises, nothing has changed.
+
+        :param obs: The observations, with the environments on the first axis
+        :param next_obs: The observations that followed. At an episode's end, its last one
+        :param action: The actions taken
+        :param reward: The rewards
+        :param done: Whether each episode ended
+        :param infos: Each environment's info, whose `TimeLimit.truncated` marks a time limit
+        :raises ValueError: If a value has the wrong shape
+        :raises MemoryError: If the step would pass `max_bytes`
+        """
         timeouts = []
         if self.handle_timeout_termination:
             for info in infos:  # for a few environments, quicker than a comprehension
@@ -112,15 +136,23 @@ class ReplayBuffer(SavedBuffer, buffers.ReplayBuffer):
                 self.pos += 1
 
     def reset(self) -> None:
+        """Empties the buffer. Under `max_bytes` it also clears the rows, to free their memory."""
         with self._store.lock:
             super().reset()
             if self._store.options.max_bytes is not None:  # SB3 leaves the old rows in place
                 self._allocate(self.actions.dtype)
 
-    def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
-        """Draws transitions with replacement, using `np.random` exactly as SB3 does."""
+    def sample(self, batch_size: int, env: VecNormalize | None = None) -> ReplayBufferSamples:
+        """Draws transitions with replacement, using `np.random` exactly as SB3 does.
+
+        :param batch_size: The number of transitions
+        :param env: The `VecNormalize` whose current statistics normalise the batch, if any
+        :return: SB3's named tuple of tensors, on `device`
+        :raises ValueError: If the buffer is empty
+        """
         with self._store.lock:
-            return self._get_samples(self._draw_rows(batch_size), env=env)
+            batch: ReplayBufferSamples = self._get_samples(self._draw_rows(batch_size), env=env)
+        return batch
 
     def _draw_rows(self, batch_size: int) -> Array:
         size = self.size()
@@ -221,9 +253,23 @@ class ReplayBuffer(SavedBuffer, buffers.ReplayBuffer):
 
 
 class DictReplayBuffer(ReplayBuffer, buffers.DictReplayBuffer):
-    """SB3's `DictReplayBuffer` with compressed observations. Takes `ReplayBuffer`'s arguments."""
+    """SB3's `DictReplayBuffer` with compressed observations. Takes `ReplayBuffer`'s arguments.
+
+    >>> from gymnasium import spaces
+    >>> from torchxb.sb3 import DictReplayBuffer
+    >>> space = spaces.Dict(camera=spaces.Box(0, 255, (4, 84, 84), "uint8"))
+    >>> buffer = DictReplayBuffer(1000, space, spaces.Discrete(4), codec={"camera": "lz4"})
+    >>> buffer.stats().fields["camera"].codec
+    'lz4'
+    """
 
     __module__ = "torchxb.sb3"
+
+    if TYPE_CHECKING:
+
+        def sample(  # type: ignore[override]
+            self, batch_size: int, env: VecNormalize | None = None
+        ) -> DictReplayBufferSamples: ...
 
     def _allocate(self, action_dtype: Any) -> None:
         if not self._is_dict:
@@ -235,9 +281,22 @@ class DictReplayBuffer(ReplayBuffer, buffers.DictReplayBuffer):
 
 
 class NStepReplayBuffer(ReplayBuffer, buffers.NStepReplayBuffer):
-    """SB3's `NStepReplayBuffer` with compressed observations. Takes `ReplayBuffer`'s arguments.
+    """SB3's `NStepReplayBuffer` with compressed observations.
 
     SB3 passes neither `n_steps` nor `gamma` to a custom class: put both in `replay_buffer_kwargs`.
+
+    :param args: Positional arguments of `ReplayBuffer`: the size, the two spaces and so on
+    :param n_steps: Samples hold returns over up to this many steps, and their `discounts`
+    :param gamma: The algorithm's discount factor
+    :param kwargs: Keyword arguments of `ReplayBuffer`, such as `n_envs` and `codec`
+    :raises ValueError: If `n_steps` is below 1, or `gamma` is not from 0 to 1
+
+    >>> from stable_baselines3 import DQN
+    >>> from torchxb.sb3 import NStepReplayBuffer
+    >>> kwargs = {"replay_buffer_kwargs": {"n_steps": 5, "gamma": 0.99}}
+    >>> model = DQN("MlpPolicy", "CartPole-v1", replay_buffer_class=NStepReplayBuffer, **kwargs)
+    >>> model.learn(100).replay_buffer.sample(32).discounts.shape
+    torch.Size([32, 1])
     """
 
     __module__ = "torchxb.sb3"

@@ -1,7 +1,7 @@
 """Buffers for on-policy algorithms."""
 
 from collections.abc import Generator, Mapping
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import torch
@@ -23,12 +23,27 @@ Names = tuple[str, ...]
 class RolloutBuffer(CompressedBuffer, buffers.RolloutBuffer):
     """SB3's `RolloutBuffer` with compressed observations. It also takes Dict spaces.
 
+    :param buffer_size: The steps of each environment in one rollout
+    :param observation_space: The space of one observation
+    :param action_space: The space of one action
+    :param device: Where samples go
+    :param gae_lambda: The trade between bias and variance in GAE
+    :param gamma: The discount factor
+    :param n_envs: The number of environments
     :param codec: `auto`, `none`, `rle`, `lz4`, `zstd` or `gzip`, with any level after a slash;
         or a dict of these by Dict key
     :param backend: Who decodes: `auto`, `native`, `numpy`, `torch`, `triton`, `nvcomp` or `metal`
     :param storage: `host`, or `device` to keep the compressed pages in device memory too
     :param pin_memory: False keeps the pages pageable on CUDA
     :param max_bytes: A budget: an `add` that would pass it raises MemoryError
+    :raises ValueError: If a size or an option is impossible
+    :raises BackendUnavailableError: If `backend` cannot run here
+
+    >>> from stable_baselines3 import PPO
+    >>> from torchxb.sb3 import RolloutBuffer
+    >>> model = PPO("MlpPolicy", "CartPole-v1", n_steps=64, rollout_buffer_class=RolloutBuffer)
+    >>> model.learn(64).rollout_buffer.stats().items
+    64
     """
 
     __module__ = "torchxb.sb3"
@@ -61,6 +76,7 @@ class RolloutBuffer(CompressedBuffer, buffers.RolloutBuffer):
         self.reset()
 
     def reset(self) -> None:
+        """Empties the buffer for the next rollout."""
         with self._store.lock:
             buffers.BaseBuffer.reset(self)
             self._attach(self._store)  # `buffer_size` and `n_envs` may have been assigned
@@ -70,7 +86,18 @@ class RolloutBuffer(CompressedBuffer, buffers.RolloutBuffer):
     def add(
         self, obs: Any, action: Any, reward: Any, episode_start: Any, value: Any, log_prob: Any
     ) -> None:
-        """Stores one step for each environment. If it raises, nothing has changed."""
+        """Stores one step for each environment. If it raises, nothing has changed.
+
+        :param obs: The observations
+        :param action: The actions taken
+        :param reward: The rewards
+        :param episode_start: Whether each observation is the first of its episode
+        :param value: The critic's estimates
+        :param log_prob: The log probabilities of the actions
+        :raises ValueError: If a value has the wrong shape
+        :raises IndexError: If the rollout is already complete
+        :raises MemoryError: If the step would pass `max_bytes`
+        """
         self._add_row(obs, action, reward, episode_start, value, log_prob)
 
     def _add_row(
@@ -93,7 +120,11 @@ class RolloutBuffer(CompressedBuffer, buffers.RolloutBuffer):
             self.pos += 1
 
     def compute_returns_and_advantage(self, last_values: torch.Tensor, dones: Array) -> None:
-        """GAE, with the same bits as SB3's."""
+        """Fills `advantages` and `returns` by GAE, with the same bits as SB3's.
+
+        :param last_values: The critic's estimate for the state after each env's last step
+        :param dones: Whether that step ended its episode
+        """
         rollout = self.rewards, self.values, self.episode_starts
         last = last_values.numpy(force=True).ravel(), dones.astype(np.float32)
         returns = np.empty_like(self.advantages)
@@ -108,13 +139,22 @@ class RolloutBuffer(CompressedBuffer, buffers.RolloutBuffer):
 
     @staticmethod
     def swap_and_flatten(arr: Any) -> Any:
-        """From (steps, envs, ...) to (envs * steps, ...). Compressed data stays compressed."""
+        """Merges the axes of steps and environments. Compressed data stays compressed.
+
+        :param arr: An array with the axes `(steps, envs, ...)`
+        :return: The same values with the axes `(envs * steps, ...)`
+        """
         if isinstance(arr, CompressedArray):
             return CompressedArray(arr._field, arr._refs.T.flatten())
         return buffers.BaseBuffer.swap_and_flatten(arr)
 
-    def get(self, batch_size: int | None = None) -> Generator[Any, None, None]:
-        """One shuffled epoch of minibatches, using `np.random` exactly as SB3 does."""
+    def get(self, batch_size: int | None = None) -> Generator[RolloutBufferSamples, None, None]:
+        """Goes through the rollout once, shuffled, using `np.random` exactly as SB3 does.
+
+        :param batch_size: The steps in a minibatch. By default, all of them
+        :return: The minibatches, each SB3's named tuple of tensors on `device`
+        :raises AssertionError: If the rollout is not yet complete
+        """
         minibatches = self._minibatches(batch_size)
         indices = np.random.permutation(self.buffer_size * self.n_envs)
         self._flatten()
@@ -160,9 +200,23 @@ class RolloutBuffer(CompressedBuffer, buffers.RolloutBuffer):
 
 
 class DictRolloutBuffer(RolloutBuffer, buffers.DictRolloutBuffer):
-    """SB3's `DictRolloutBuffer` with compressed observations. Takes `RolloutBuffer`'s arguments."""
+    """SB3's `DictRolloutBuffer` with compressed observations. Takes `RolloutBuffer`'s arguments.
+
+    >>> from gymnasium import spaces
+    >>> from torchxb.sb3 import DictRolloutBuffer
+    >>> space = spaces.Dict(camera=spaces.Box(0, 255, (4, 84, 84), "uint8"))
+    >>> buffer = DictRolloutBuffer(128, space, spaces.Discrete(4), n_envs=8)
+    >>> buffer.observations["camera"].shape
+    (128, 8, 4, 84, 84)
+    """
 
     __module__ = "torchxb.sb3"
+
+    if TYPE_CHECKING:
+
+        def get(  # type: ignore[override]
+            self, batch_size: int | None = None
+        ) -> Generator[DictRolloutBufferSamples, None, None]: ...
 
     def _allocate(self, action_dtype: Any) -> None:
         if not self._is_dict:

@@ -25,7 +25,7 @@ def dump_space(space: spaces.Space[Any]) -> dict[str, Any]:
 
 
 def load_space(described: dict[str, Any]) -> spaces.Space[Any]:
-    """A Box allocates its bounds, so compare `element_count` with the data first."""
+    """A Box allocates its bounds, so check `element_count` against the file's data first."""
     kind = described["type"]
     if kind == "Dict":
         return spaces.Dict([(key, load_space(value)) for key, value in described["spaces"].items()])
@@ -56,7 +56,7 @@ _ENDS = ("low", "high")
 
 
 def _bound(bound: Array) -> Any:
-    """One number for all elements, as text since JSON has no infinity; or else the array."""
+    """A bound that is the same everywhere becomes text, since JSON has no infinity."""
     return str(bound.flat[0].item()) if bound.size and (bound == bound.flat[0]).all() else bound
 
 

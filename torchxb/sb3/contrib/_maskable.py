@@ -1,6 +1,7 @@
 """Rollouts with the mask of each step's valid actions."""
 
-from typing import Any
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium import spaces
@@ -14,7 +15,15 @@ from torchxb_kernels.interface import Array
 class MaskableRolloutBuffer(RolloutBuffer, buffers.MaskableRolloutBuffer):
     """sb3-contrib's `MaskableRolloutBuffer` with compressed observations.
 
-    Takes `torchxb.sb3.RolloutBuffer`'s arguments, and Dict spaces as well.
+    It takes `torchxb.sb3.RolloutBuffer`'s arguments, and Dict spaces as well.
+
+    :raises ValueError: If the action space is not Discrete, MultiDiscrete or MultiBinary
+
+    >>> from sb3_contrib import MaskablePPO
+    >>> from torchxb.sb3.contrib import MaskableRolloutBuffer
+    >>> model = MaskablePPO("MlpPolicy", "CartPole-v1", rollout_buffer_class=MaskableRolloutBuffer)
+    >>> model.rollout_buffer.action_masks.shape
+    (2048, 1, 2)
     """
 
     __module__ = "torchxb.sb3.contrib"
@@ -22,6 +31,12 @@ class MaskableRolloutBuffer(RolloutBuffer, buffers.MaskableRolloutBuffer):
     _SMALL = (*RolloutBuffer._SMALL, "action_masks")
     _SAMPLED = (*RolloutBuffer._SAMPLED, "action_masks")
     _RESHAPED = (*RolloutBuffer._RESHAPED, "action_masks")
+
+    if TYPE_CHECKING:
+
+        def get(  # type: ignore[override]
+            self, batch_size: int | None = None
+        ) -> Generator[buffers.MaskableRolloutBufferSamples, None, None]: ...
 
     def _allocate(self, action_dtype: Any) -> None:
         self.mask_dims = _mask_size(self.action_space)
@@ -39,7 +54,19 @@ class MaskableRolloutBuffer(RolloutBuffer, buffers.MaskableRolloutBuffer):
         *,
         action_masks: Any = None,
     ) -> None:
-        """Stores one step for each environment. With no `action_masks`, every action is valid."""
+        """Stores one step for each environment. If it raises, nothing has changed.
+
+        :param obs: The observations
+        :param action: The actions taken
+        :param reward: The rewards
+        :param episode_start: Whether each observation is the first of its episode
+        :param value: The critic's estimates
+        :param log_prob: The log probabilities of the actions
+        :param action_masks: Which actions were valid. By default, all were
+        :raises ValueError: If a value has the wrong shape
+        :raises IndexError: If the rollout is already complete
+        :raises MemoryError: If the step would pass `max_bytes`
+        """
         if action_masks is None:
             action_masks = np.ones((self.n_envs, self.mask_dims), np.float32)
         self._add_row(obs, action, reward, episode_start, value, log_prob, action_masks)
@@ -56,9 +83,23 @@ class MaskableRolloutBuffer(RolloutBuffer, buffers.MaskableRolloutBuffer):
 class MaskableDictRolloutBuffer(  # type: ignore[misc]
     MaskableRolloutBuffer, DictRolloutBuffer, buffers.MaskableDictRolloutBuffer
 ):
-    """sb3-contrib's `MaskableDictRolloutBuffer` with compressed observations."""
+    """`MaskableRolloutBuffer` for Dict spaces only. It takes that class's arguments.
+
+    >>> from gymnasium import spaces
+    >>> from torchxb.sb3.contrib import MaskableDictRolloutBuffer
+    >>> space = spaces.Dict(camera=spaces.Box(0, 255, (4, 84, 84), "uint8"))
+    >>> buffer = MaskableDictRolloutBuffer(128, space, spaces.Discrete(4), n_envs=8)
+    >>> buffer.action_masks.shape
+    (128, 8, 4)
+    """
 
     __module__ = "torchxb.sb3.contrib"
+
+    if TYPE_CHECKING:
+
+        def get(  # type: ignore[override]
+            self, batch_size: int | None = None
+        ) -> Generator[buffers.MaskableDictRolloutBufferSamples, None, None]: ...
 
 
 def _mask_size(space: spaces.Space[Any]) -> int:
@@ -75,4 +116,4 @@ def _mask_size(space: spaces.Space[Any]) -> int:
         raise AssertionError(
             f"Multi-dimensional MultiBinary({space.n}) action space is not supported: flatten it"
         )
-    return 2 * space.n  # each bit may be off, and may be on
+    return 2 * space.n  # Each bit has one mask for being off and one for being on.

@@ -1,7 +1,7 @@
 """Rollouts with LSTM states, which are read back as padded sequences."""
 
 from collections.abc import Generator
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 import torch
@@ -27,10 +27,25 @@ _PADDED = (*RolloutBuffer._SAMPLED, "episode_starts")
 class RecurrentRolloutBuffer(RolloutBuffer, buffers.RecurrentRolloutBuffer):
     """sb3-contrib's `RecurrentRolloutBuffer` with compressed observations.
 
-    Takes its arguments, `torchxb.sb3.RolloutBuffer`'s options, and Dict spaces as well.
-    `RecurrentPPO` of this module builds one.
+    It takes Dict spaces as well. This module's `RecurrentPPO` builds one for itself.
 
-    :param hidden_state_shape: Steps, LSTM layers, environments and hidden size
+    :param buffer_size: The steps of each environment in one rollout
+    :param observation_space: The space of one observation
+    :param action_space: The space of one action
+    :param hidden_state_shape: The numbers of steps, LSTM layers, environments and hidden units
+    :param device: Where samples go
+    :param gae_lambda: The trade between bias and variance in GAE
+    :param gamma: The discount factor
+    :param n_envs: The number of environments
+    :param options: Keyword options of `torchxb.sb3.RolloutBuffer`, such as `codec` and `max_bytes`
+    :raises ValueError: If `hidden_state_shape` does not agree with `buffer_size` and `n_envs`
+
+    >>> from gymnasium import spaces
+    >>> from torchxb.sb3.contrib import RecurrentRolloutBuffer
+    >>> space = spaces.Box(0, 255, (4, 84, 84), "uint8")
+    >>> buffer = RecurrentRolloutBuffer(128, space, spaces.Discrete(4), (128, 1, 1, 64))
+    >>> buffer.observations.shape
+    (128, 1, 4, 84, 84)
     """
 
     __module__ = "torchxb.sb3.contrib"
@@ -86,12 +101,33 @@ class RecurrentRolloutBuffer(RolloutBuffer, buffers.RecurrentRolloutBuffer):
         *,
         lstm_states: RNNStates,
     ) -> None:
-        """Stores one step for each environment. If it raises, nothing has changed."""
+        """Stores one step for each environment. If it raises, nothing has changed.
+
+        :param obs: The observations
+        :param action: The actions taken
+        :param reward: The rewards
+        :param episode_start: Whether each observation is the first of its episode
+        :param value: The critic's estimates
+        :param log_prob: The log probabilities of the actions
+        :param lstm_states: The actor's and the critic's hidden and cell states before the step
+        :raises ValueError: If a value has the wrong shape
+        :raises IndexError: If the rollout is already complete
+        :raises MemoryError: If the step would pass `max_bytes`
+        """
         states = [as_array(pair[at]) for pair in (lstm_states.pi, lstm_states.vf) for at in (0, 1)]
         self._add_row(obs, action, reward, episode_start, value, log_prob, *states)
 
-    def get(self, batch_size: int | None = None) -> Generator[Any, None, None]:
-        """One epoch in order of time from a random step, using `np.random` as sb3-contrib does."""
+    def get(  # type: ignore[override]
+        self, batch_size: int | None = None
+    ) -> Generator[RecurrentRolloutBufferSamples, None, None]:
+        """Goes through the rollout once, in order of time from a random step.
+
+        It uses `np.random` exactly as sb3-contrib does.
+
+        :param batch_size: The steps in a minibatch, before padding. By default, all of them
+        :return: The minibatches, each cut into sequences that are padded to one length
+        :raises AssertionError: If the rollout is not yet complete
+        """
         minibatches = self._minibatches(batch_size)
         self._flatten()
         steps = np.arange(self.buffer_size * self.n_envs)
@@ -137,15 +173,29 @@ class RecurrentRolloutBuffer(RolloutBuffer, buffers.RecurrentRolloutBuffer):
 class RecurrentDictRolloutBuffer(  # type: ignore[misc]
     RecurrentRolloutBuffer, DictRolloutBuffer, buffers.RecurrentDictRolloutBuffer
 ):
-    """sb3-contrib's `RecurrentDictRolloutBuffer` with compressed observations."""
+    """`RecurrentRolloutBuffer` for Dict spaces only. It takes that class's arguments.
+
+    >>> from gymnasium import spaces
+    >>> from torchxb.sb3.contrib import RecurrentDictRolloutBuffer
+    >>> space = spaces.Dict(camera=spaces.Box(0, 255, (4, 84, 84), "uint8"))
+    >>> buffer = RecurrentDictRolloutBuffer(128, space, spaces.Discrete(4), (128, 1, 1, 64))
+    >>> buffer.observations["camera"].shape
+    (128, 1, 4, 84, 84)
+    """
 
     __module__ = "torchxb.sb3.contrib"
+
+    if TYPE_CHECKING:
+
+        def get(  # type: ignore[override]
+            self, batch_size: int | None = None
+        ) -> Generator[RecurrentDictRolloutBufferSamples, None, None]: ...
 
 
 def _sequences(starts: Array, count: int) -> tuple[Array, Array]:
     """Cuts `count` steps at `starts` and pads the pieces to one length.
 
-    Returns the step at each place of the padded batch, and whether that is more than padding.
+    Returns the step at each place of the padded batch, and whether that place is a real step.
     """
     lengths = np.diff(starts, append=count)
     offsets = np.arange(lengths.max())

@@ -15,8 +15,16 @@ _ACCEPTED = (buffers.RecurrentRolloutBuffer, buffers.RecurrentDictRolloutBuffer)
 class RecurrentPPO(sb3_contrib.RecurrentPPO):
     """sb3-contrib's `RecurrentPPO` on torchxb's rollout buffer, after `load()` too.
 
+    :param args: Positional arguments of sb3-contrib's class: the policy, the environment and so on
     :param rollout_buffer_class: By default, the recurrent buffer that suits the observations
     :param rollout_buffer_kwargs: Its options, such as `{"codec": "zstd/3"}`
+    :param kwargs: Keyword arguments of sb3-contrib's class, such as `n_steps`
+    :raises TypeError: If `rollout_buffer_class` keeps no LSTM states
+
+    >>> from torchxb.sb3.contrib import RecurrentPPO
+    >>> model = RecurrentPPO("MlpLstmPolicy", "CartPole-v1", n_steps=32, batch_size=32)
+    >>> model.rollout_buffer.stats().capacity
+    32
     """
 
     __module__ = "torchxb.sb3.contrib"
