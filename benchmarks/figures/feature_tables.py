@@ -129,3 +129,14 @@ def cluster(results: Results) -> str:
         f"a learner that takes {BATCHES_A_SECOND} batches of 256 a second.\n\n"
         + markdown(["", "torchxb", "Plain arrays"], rows)
     )
+
+
+def threads(results: Results) -> str:
+    figures = results["threads"]
+    rows = [
+        [f"`{call}`{label}", *map(number, times.values())]
+        for company, label in (("alone", ""), ("busy", ", beside the thread"))
+        for call, times in figures[company].items()
+    ]
+    codecs = [f"`{name}`" for name in figures["alone"]["add"] if name != "SB3"]
+    return markdown(["µs", "SB3", *codecs], rows)

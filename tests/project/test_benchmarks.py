@@ -8,6 +8,7 @@ import pytest
 import benchmark_codecs
 import benchmark_growth
 import benchmark_peers
+import benchmark_threads
 import report
 from figures import tables
 from harness import workload
@@ -62,6 +63,9 @@ def test_each_benchmark_measures_a_short_recording(monkeypatch):
     speed = benchmark_peers.measure_speed(names, "MsPacman")
     assert list(speed["add"]) == names
     assert set(speed["sample(32)"]) == {*names, "floor"}
+
+    beside = benchmark_threads.measure("MsPacman", 20, 1)["busy"]
+    assert list(beside["sample(256)"]) == ["SB3", *benchmark_threads.CODECS]
 
     raw = 2 * 4 * 84 * 84 * STEPS * workload.N_ENVS
     assert benchmark_codecs.measure("SB3", "none", STEPS, 10)["counted_bytes"] == raw
