@@ -60,3 +60,13 @@ def test_a_forked_child_decodes_on_threads_of_its_own(stacks, threads):
         finally:
             os._exit(status)
     assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.parametrize(("codec", "expected"), [("rle", 1), ("lz4", 2), ("zstd", 5)])
+@pytest.mark.parametrize("threads", [5], indirect=True)
+def test_a_slower_codec_gets_threads_for_a_smaller_batch(threads, codec, expected, monkeypatch):
+    stacks = sprite_stacks(60)
+    buffer, asked, decode = filled(stacks, codec), [], _native.decode
+    monkeypatch.setattr(_native, "decode", lambda *args: (asked.append(args[4]), decode(*args)))
+    assert_same_bits(buffer[np.arange(30)]["obs"].numpy(), stacks[:30])  # 1.7 MB with next_obs
+    assert [max(count, 1) for count in asked] == [expected]

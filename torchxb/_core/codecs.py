@@ -24,7 +24,8 @@ class _Library(NamedTuple):
 
 
 def _lz4_compressor(level: int) -> Compress:
-    # Levels as in lz4's own tool: from 3 up its high-compression mode, below 0 faster than fast.
+    # As in lz4's own tool, levels from 3 up use the high-compression mode, and negative ones
+    # trade size for speed.
     mode = "high_compression" if level >= 3 else "fast"
     settings = {"mode": mode, "compression": level, "acceleration": max(1, -level)}
     return partial(lz4.block.compress, store_size=False, **settings)

@@ -2,22 +2,27 @@
 
 import torch
 
+from torchxb_kernels.format import Kind
 from torchxb_kernels.interface import Array, Expand, Refs
 from torchxb_kernels.native import _native
 from torchxb_kernels.page_table import PageTable
 
-# An output this large would not stay in the cache. Writing past it is then twice as fast
-# (14 MB on an Ice Lake Xeon); at 2 MB the two are level.
+# An output this large would not stay in the processor's cache, and stores that bypass the cache are
+# then twice as fast (14 MB on an Ice Lake Xeon). At 2 MB the two are level.
 _STREAM_FROM_BYTES = 4 << 20
-_BYTES_FOR_A_THREAD = 3 << 20  # about five times as long to write as a thread takes to start
+# Decoding this much rle takes about five times as long as starting a thread.
+_BYTES_FOR_A_THREAD = 3 << 20
+# Kinds that take about so many times as long for each byte, and so are worth a thread sooner.
+_SLOWNESS: dict[int, int] = {Kind.LZ4: 4, Kind.ZSTD: 12}
+_LEAST_BYTES_FOR_THREADS = 2 * _BYTES_FOR_A_THREAD // max(_SLOWNESS.values())
 
 
 def decode(table: PageTable, refs: list[Refs], outs: list[Array], expand: Expand) -> None:
-    size = len(outs) * outs[0].nbytes
-    threads = size // _BYTES_FOR_A_THREAD
-    if threads > 1:
-        threads = min(threads, torch.get_num_threads())
-    _native.decode(_describe(table), refs, outs, size >= _STREAM_FROM_BYTES, threads, expand)
+    field, size, threads = _describe(table), len(outs) * outs[0].nbytes, 1
+    if size >= _LEAST_BYTES_FOR_THREADS and (allowed := torch.get_num_threads()) > 1:
+        slowness = _SLOWNESS.get(_native.first_kind(field, refs[0]), 1)
+        threads = min(allowed, size * slowness // _BYTES_FOR_A_THREAD)
+    _native.decode(field, refs, outs, size >= _STREAM_FROM_BYTES, threads, expand)
 
 
 def check(table: PageTable, refs: Refs, span: int, expand: Expand) -> int:

@@ -38,7 +38,7 @@ int txb_import_numpy(void) {
     return PyErr_Occurred() ? -1 : 0;
 }
 
-/* Takes the reference to `owner` over. */
+/* An array on memory that `owner` keeps alive. It steals the reference to `owner`. */
 static PyObject *array_on(PyObject *owner, void *data, const Py_ssize_t *shape, int dims, Dtype *dtype) {
     Py_INCREF((PyObject *)dtype);
     PyObject *array = new_from_descr(txb_ndarray, dtype, dims, shape, NULL, data, ARRAY_WRITABLE, NULL);
@@ -62,7 +62,7 @@ NdArray *txb_int64_array(PyObject *object) {
     return array;
 }
 
-/* Whether torch can take an array over as it is. */
+/* Whether torch can wrap an array without a copy, and find it aligned as its own tensors are. */
 static PyObject *is_aligned(PyObject *module, PyObject *object) {
     const NdArray *array = as_array(object, ARRAY_CONTIGUOUS | ARRAY_WRITABLE);
     return PyBool_FromLong(array && (uintptr_t)array->data % OUTPUT_ALIGNMENT == 0);

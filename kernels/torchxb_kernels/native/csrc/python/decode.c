@@ -68,6 +68,7 @@ static int decode_on_threads(const Field *field, const Batch *batch, size_t thre
     Share shares[MAX_THREADS];
     uint8_t *deferred = NULL;
     int status = 0;
+    threads = smaller(threads, batch->items ? batch->items : 1);
     if (threads > 1 && !(deferred = PyMem_Calloc(batch->items, 1))) return TXB_NO_MEMORY;
     for (size_t t = 0; t < threads; t++) {
         size_t start = batch->items * t / threads, stop = batch->items * (t + 1) / threads;
@@ -147,6 +148,21 @@ static PyObject *check(PyObject *module, PyObject *args) {
     return valid < 0 ? txb_raise((int)valid) : PyLong_FromSsize_t(valid);
 }
 
+/* The kind of the first item's newest record, which stands for the batch. Zeros count as raw. */
+static PyObject *first_kind(PyObject *module, PyObject *args) {
+    PyObject *description, *ref_array;
+    const NdArray *refs;
+    Field field;
+    Stack stack;
+    Record record;
+    if (!PyArg_ParseTuple(args, "O!O", &PyTuple_Type, &description, &ref_array) ||
+        !txb_read_field(description, &field) || !(refs = txb_int64_array(ref_array)))
+        return NULL;
+    int is_found = elements_from(refs, 0) && read_stack(&field, *(const int64_t *)refs->data, &stack) &&
+                   read_record(&field, stack.at[stack.frames - 1], stack.frame_bytes, &record);
+    return PyLong_FromLong(is_found ? record.kind : KIND_RAW);
+}
+
 static PyObject *record_kinds(PyObject *module, PyObject *unused) {
     PyObject *kinds = PyList_New(KIND_COUNT);
     for (int kind = 0; kinds && kind < KIND_COUNT; kind++) {
@@ -168,6 +184,7 @@ static PyObject *link_zstd(PyObject *module, PyObject *args) {
 }
 
 PyMethodDef txb_decode_methods[] = {
+    {"first_kind", first_kind, METH_VARARGS, NULL},
     {"link_zstd", link_zstd, METH_VARARGS, NULL},
     {"record_kinds", record_kinds, METH_NOARGS, NULL},
     {"decode", decode, METH_VARARGS, NULL},

@@ -9,7 +9,7 @@ typedef struct {
     float gamma, gamma_lambda;
 } Rollout;
 
-/* Each step waits for the one after it, so `lanes` environments go side by side in registers. */
+/* Each step depends on the one after it, so `lanes` environments are computed side by side instead. */
 ALWAYS_INLINE void estimate(const Rollout *r, size_t first, size_t lanes) {
     enum { MOST_LANES = 8 };
     float advantage[MOST_LANES], next_value[MOST_LANES], alive[MOST_LANES], total[MOST_LANES];
@@ -29,13 +29,13 @@ ALWAYS_INLINE void estimate(const Rollout *r, size_t first, size_t lanes) {
             next_value[e] = value;
             alive[e] = 1 - r->starts[at + e];
         }
-        /* With memcpy, a lone lane goes through an integer register and takes twice as long. */
+        /* These are loops because with memcpy a single lane goes through an integer register, at half the speed. */
         for (size_t e = 0; e < lanes; e++) r->advantages[at + e] = advantage[e];
         for (size_t e = 0; e < lanes; e++) r->returns[at + e] = total[e];
     }
 }
 
-/* The floats of a (steps, envs) array, or with no steps of an (envs,) one; null for any other. */
+/* The data of a float32 array of shape (steps, envs), or (envs,) if `steps` is 0; null for any other. */
 static float *floats(PyObject *object, size_t steps, size_t envs, int flags) {
     const NdArray *array = as_numbers(object, 'f', 4, flags);
     int fits = array && array->dims == (steps ? 2 : 1) && (size_t)array->shape[array->dims - 1] == envs &&

@@ -14,16 +14,16 @@ typedef struct {
 
 static int read_tree(PyObject *list, Tree *tree) {
     Py_ssize_t count = PyList_Check(list) ? PyList_Size(list) : 0;
-    int is_sound = count >= 2 && count <= MAX_LEVELS;
-    for (Py_ssize_t l = 0; is_sound && l < count; l++) {
+    int is_valid = count >= 2 && count <= MAX_LEVELS;
+    for (Py_ssize_t l = 0; is_valid && l < count; l++) {
         const NdArray *level = as_numbers(PyList_GetItem(list, l), 'f', 8, ARRAY_WRITABLE);
         size_t size = tree->sizes[l] = level ? elements_from(level, 0) : 0;
-        is_sound = size && size % FAN == 0 && (l == 0 || size * FAN >= tree->sizes[l - 1]);
-        if (is_sound) tree->levels[l] = (double *)level->data;
+        is_valid = size && size % FAN == 0 && (l == 0 || size * FAN >= tree->sizes[l - 1]);
+        if (is_valid) tree->levels[l] = (double *)level->data;
     }
     tree->root = (int)count - 1;
-    if (!is_sound) PyErr_SetString(PyExc_TypeError, "expected the levels of a sum tree");
-    return is_sound;
+    if (!is_valid) PyErr_SetString(PyExc_TypeError, "expected the levels of a sum tree");
+    return is_valid;
 }
 
 /* The arguments that both functions take: a tree, leaf numbers, and as many doubles. */
@@ -52,7 +52,7 @@ ALWAYS_INLINE void running_sums(const double *children, double *sums) {
     for (int c = 0; c < FAN; c++) sums[c + 1] = sums[c] + children[c];
 }
 
-/* The GIL stays held, so Ctrl-C cannot come between a leaf and its sums. */
+/* No Python code runs in here, so Ctrl-C cannot come between a leaf and its sums. */
 static PyObject *tree_set(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     Batch b;
     if (!read_batch(args, count, 0, &b)) return NULL;
