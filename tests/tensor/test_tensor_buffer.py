@@ -339,11 +339,11 @@ def test_bad_arguments_are_named(call, error, cause):
 def test_a_copy_goes_on_as_the_original_would(duplicate):
     buffer = filled()
     buffer.note = "mine"
-    twin = duplicate(buffer)
-    assert twin.note == "mine"
-    for each in (buffer, twin):
+    other = duplicate(buffer)
+    assert other.note == "mine"
+    for each in (buffer, other):
         each.extend(TWO)
-    assert_same_items(twin.sample(50), buffer.sample(50))
+    assert_same_items(other.sample(50), buffer.sample(50))
 
 
 def test_a_pickle_names_nothing_private():

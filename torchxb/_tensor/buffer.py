@@ -122,7 +122,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
     def extend(self, batch: Any) -> None:
         """Stores copies of several items: all of them, or if one is refused, none.
 
-        :param batch: Like an item, with one more axis in front on every value
+        :param batch: Like an item, with a leading batch axis on every value
         :raises TypeError: If a value is not made of plain numbers, or is a masked array
         :raises ValueError: If the keys, a shape or a value do not fit the fields
         :raises MemoryError: If the buffer would pass `max_bytes`

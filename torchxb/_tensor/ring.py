@@ -13,7 +13,7 @@ from torchxb._io.archive import FilePath, refusing_damage
 from torchxb._tensor.randomness import RandomSource
 from torchxb._tensor.schema import Schema
 from torchxb._tensor.table import MOST_ITEMS, Table
-from torchxb_kernels.interface import Refs, Rows
+from torchxb_kernels.interface import Refs
 
 KIND = "TensorBuffer"  # what a file of a ring says that it holds
 
@@ -64,7 +64,8 @@ class Ring:
         if end - first > capacity:  # The earlier items would be overwritten at once.
             first, values = end - capacity, [value[-capacity:] for value in values]
         rows = wrapped_range(first, end, capacity)
-        streams = self._stream_numbers[wrapped_range(first, end, table.streams)]
+        turns = wrapped_range(first, end, table.streams)
+        streams = self._stream_numbers[turns] if isinstance(turns, slice) else turns
         table.write(schema, values, rows, streams, end > capacity, [(self, "inserted", end)])
 
     def receive(self, schema: Schema, values: list[Any], count: int) -> None:
@@ -114,7 +115,7 @@ class Ring:
             return ring, dict(state["extras"])
 
 
-def wrapped_range(first: int, end: int, size: int) -> Rows:
+def wrapped_range(first: int, end: int, size: int) -> Refs | slice:
     """`arange(first, end) % size`, as a slice where it does not wrap."""
     start = first % size
     if start + end - first <= size:

@@ -69,7 +69,7 @@ class Schema:
         self.groups = [[self.leaves.index(leaf) for leaf in group] for group in grouped]
         self.row_spec = RowSpec(self.names)
         self._tree: Any = _tree([(leaf.path, self.leaves.index(leaf)) for leaf in self._given])
-        self._stored = [(leaf.shape, leaf.stored_dtype) for leaf in self.leaves]
+        self._stored = [(c, leaf.shape, leaf.stored_dtype) for c, leaf in enumerate(self.leaves)]
         self._reinterpreted = [
             (c, leaf.dtype) for c, leaf in enumerate(self.leaves) if leaf.is_reinterpreted
         ]
@@ -150,7 +150,7 @@ class Schema:
         if not _collect(self._tree, item, values):
             raise ValueError(self._mismatch(item))
         rows: tuple[int, ...] = ()
-        for c, (shape, dtype) in enumerate(self._stored):
+        for c, shape, dtype in self._stored:
             value = values[c]
             if type(value) is not np.ndarray or value.dtype is not dtype or self._reinterpreted:
                 value = values[c] = _convert(self.leaves[c], dtype, value)
@@ -248,7 +248,10 @@ def _tree(columns: list[tuple[Path, int]]) -> Any:
 def _fill(tree: Any, values: Sequence[Any]) -> Any:
     if type(tree) is int:
         return values[tree]
-    return {key: values[at] if type(at) is int else _fill(at, values) for key, at in tree.items()}
+    item = {}
+    for key, branch in tree.items():  # Before Python 3.12, a comprehension would cost a call.
+        item[key] = values[branch] if type(branch) is int else _fill(branch, values)
+    return item
 
 
 def _collect(tree: Any, item: Any, values: list[Any]) -> bool:
@@ -258,14 +261,15 @@ def _collect(tree: Any, item: Any, values: list[Any]) -> bool:
         return not isinstance(item, Mapping)
     if type(item) is not dict:
         item = dict(item.items()) if isinstance(item, Mapping) else {}
-    if item.keys() != tree.keys():
+    try:
+        for key, branch in tree.items():
+            if type(branch) is int:
+                values[branch] = item[key]
+            elif not _collect(branch, item[key], values):
+                return False
+    except KeyError:
         return False
-    for key, branch in tree.items():
-        if type(branch) is int:
-            values[branch] = item[key]
-        elif not _collect(branch, item[key], values):
-            return False
-    return True
+    return len(item) == len(tree)
 
 
 def _is_storable(dtype: torch.dtype) -> bool:

@@ -165,7 +165,7 @@ class ShardedBuffer:
     def extend(self, batch: Any) -> None:
         """Encodes several items, and returns once shards have stored them.
 
-        :param batch: Like an item, with one more axis in front on every value
+        :param batch: Like an item, with a leading batch axis on every value
         :raises TypeError: If a value is masked, or not made of plain numbers. Nothing is stored
         :raises ValueError: If the batch does not fit the fields. Nothing is stored
         :raises MemoryError: If a shard would pass its part of `max_bytes`. The items that other
