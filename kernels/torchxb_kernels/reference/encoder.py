@@ -11,7 +11,7 @@ from torchxb_kernels.format import LINK, RECORD_HEADER, SLACK, STACK_HEADER, Kin
 from torchxb_kernels.interface import Array, Block, EncoderConfig, Refs, Write
 from torchxb_kernels.page_table import PageTable
 from torchxb_kernels.reference import rle
-from torchxb_kernels.reference.contest import Contest
+from torchxb_kernels.reference.selector import Selector
 
 
 class _Link(NamedTuple):
@@ -26,7 +26,7 @@ _ZEROS = _Link(0, 0)
 
 @dataclass
 class _Stream:
-    contest: Contest
+    selector: Selector
     frames: list[bytes] = field(default_factory=list)  # the last observation
     links: list[_Link] = field(default_factory=list)
     stack_at: int = 0
@@ -46,7 +46,7 @@ class Encoder:
     def __init__(self, config: EncoderConfig) -> None:
         self._config = config
         self._streams: dict[int, _Stream] = {}
-        self._contests: defaultdict[int, Contest] = defaultdict(Contest)
+        self._selectors: defaultdict[int, Selector] = defaultdict(Selector)
         self._committed_end = 0
         self._start = 0
         self._data = bytearray()
@@ -80,7 +80,7 @@ class Encoder:
     def _add(self, number: int, frames: list[bytes]) -> int:
         stream = self._streams.get(number)
         if stream is None or stream.oldest() + self._config.reach < self._cursor:
-            stream = self._streams[number] = _Stream(self._contests[number])
+            stream = self._streams[number] = _Stream(self._selectors[number])
         if frames == stream.frames:
             return stream.stack_at
         if len(frames) > 1 and frames[:-1] == stream.frames[1:]:
@@ -103,19 +103,19 @@ class Encoder:
         return stream.newest_link
 
     def _write_frame(self, stream: _Stream, frame: bytes) -> _Link:
-        contest, is_contest = stream.contest, self._config.rivals_rle
-        is_rle = not contest.library_leads if is_contest else self._config.kind == Kind.KEY
-        rival = b""
-        if is_contest and contest.rival_weight:
-            _, rival = self._pack_library(frame) if is_rle else _pack_rle(stream, frame)
+        selector, is_auto = stream.selector, self._config.rivals_rle
+        is_rle = not selector.uses_library if is_auto else self._config.kind == Kind.KEY
+        trial = b""
+        if is_auto and selector.trial_weight:
+            _, trial = self._pack_library(frame) if is_rle else _pack_rle(stream, frame)
         kind, packed = _pack_rle(stream, frame) if is_rle else self._pack_library(frame)
         link = self._write_record(kind, packed, stream.key_at)
         if is_rle and kind != Kind.DELTA:
             stream.key_at = link.at
-        if is_contest:
-            contest.count_frame(len(packed), len(rival))
+        if is_auto:
+            selector.count_frame(len(packed), len(trial))
             # A key is no use to a library, and one that was only measured is not in the pages.
-            if contest.frames == 0 and (not is_rle or contest.library_leads):
+            if selector.frames == 0 and (not is_rle or selector.uses_library):
                 stream.key, stream.key_at = None, 0
         return link
 

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "codec/contest.h"
+#include "codec/selector.h"
 #include "codec/rle.h"
 
 /* A stored frame, and the oldest offset that decoding it reads. Both are 0 for a frame of zeros. */
@@ -18,7 +18,7 @@ typedef struct {
     uint64_t stack_at, key_at; /* 0 when there is none */
     uint64_t oldest;           /* the oldest offset that any of this leads to */
     uint64_t spent, records;   /* since the key, which counts too; no records, no key */
-    Contest contest;
+    Selector selector;
 } Stream;
 
 enum { MASKED_PERIOD = 64, MASK_BYTES = 4096 };
@@ -164,19 +164,19 @@ static Packed pack_library(Encoder *e) {
 }
 
 static int write_frame(Encoder *e, Stream *s) {
-    Contest *contest = &s->contest;
-    int is_contest = e->config.rivals_rle;
-    int is_rle = is_contest ? !contest->library_leads : e->config.kind == KIND_KEY;
-    Packed rival = {KIND_RAW, 0};
-    if (is_contest && rival_weight(contest)) rival = is_rle ? pack_library(e) : pack_rle(e, s);
-    if (rival.kind < 0) return rival.kind;
+    Selector *selector = &s->selector;
+    int is_auto = e->config.rivals_rle;
+    int is_rle = is_auto ? !selector->uses_library : e->config.kind == KIND_KEY;
+    Packed trial = {KIND_RAW, 0};
+    if (is_auto && trial_weight(selector)) trial = is_rle ? pack_library(e) : pack_rle(e, s);
+    if (trial.kind < 0) return trial.kind;
     Packed packed = is_rle ? pack_rle(e, s) : pack_library(e);
     int status = write_record(e, s, packed);
     if (is_rle && packed.kind != KIND_DELTA) s->key_at = s->newest_link.at;
-    if (is_contest && !status) {
-        count_frame(contest, packed.size, rival.size);
+    if (is_auto && !status) {
+        count_frame(selector, packed.size, trial.size);
         /* A key is no use to a library, and one that was only measured is not in the pages. */
-        if (contest->frames == 0 && (!is_rle || contest->library_leads)) s->key_at = s->records = 0;
+        if (selector->frames == 0 && (!is_rle || selector->uses_library)) s->key_at = s->records = 0;
     }
     return status;
 }
