@@ -40,6 +40,7 @@ class EncoderConfig:
     compress: Compress | None
     layout: Layout
     rivals_rle: bool = False  # whether `compress` is used only where it beats rle
+    columns_apart: bool = False  # whether each array's items continue streams of their own
 
     @property
     def item_bytes(self) -> int:
@@ -53,6 +54,7 @@ class Block(NamedTuple):
     refs: list[list[int]]
     shifted: int  # observations that were the one before, moved on by a frame
     unrelated: int  # those that were neither that nor a repeat
+    oldest: int = 0  # no stack in the block leads to an offset before this
 
 
 class Encoder(Protocol):
@@ -68,6 +70,12 @@ class Encoder(Protocol):
         It returns None if it did nothing, and a block with no references if it did it all.
         Otherwise it has only encoded, and the block is yet to be committed.
         """
+
+    def forget_before(self, floor: int) -> None:
+        """Never again refers to an offset before `floor`, since those pages are about to go."""
+
+    def relocate(self, copies: Refs, head: int) -> None:
+        """Follows a compaction that ended at `head` and made these `Moved.copies`."""
 
 
 class HostKernels(Protocol):

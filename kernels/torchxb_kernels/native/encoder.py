@@ -42,6 +42,14 @@ class Encoder:
         self._copied_in_a_row = 0
         return Block._make(block)
 
+    def forget_before(self, floor: int) -> None:
+        if self._handle is not None:
+            _native.forget_before(self._handle, floor)
+
+    def relocate(self, copies: Refs, head: int) -> None:
+        if self._handle is not None:
+            _native.relocate(self._handle, copies, head)
+
     def _in_working_order(self, arrays: list[Array]) -> list[Array]:
         if self._copied_in_a_row >= _COPIES_BEFORE_CHANGING_ORDER:
             strides = arrays[-1].strides[1:]
@@ -80,8 +88,9 @@ class Encoder:
             config.rivals_rle,
             config.compress,
             _split(config, strides),
+            config.columns_apart,
         )
-        # One statement: were Ctrl-C to part these, frames would be read in the wrong order.
+        # One call sets them all, since Ctrl-C between two would leave frames read in a wrong order.
         self.__dict__.update(_handle=handle, _order=order, _strides=(*strides,), _like=_UNKNOWN)
 
 

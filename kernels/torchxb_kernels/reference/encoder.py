@@ -30,6 +30,7 @@ class _Stream:
     frames: list[bytes] = field(default_factory=list)  # the last observation
     links: list[_Link] = field(default_factory=list)
     stack_at: int = 0
+    copy_needs: int = 0  # the oldest offset that the stack leads to, if it is a compaction's copy
     newest: bytes = b""  # the last frame written
     newest_link: _Link = _ZEROS
     key: rle.Bytes | None = None
@@ -39,7 +40,16 @@ class _Stream:
 
     def oldest(self) -> int:
         needs = [link.needs for link in (*self.links, self.newest_link)]
-        return min(filter(None, [self.stack_at, self.key_at, *needs]))
+        return min(filter(None, [self.stack_at, self.key_at, self.copy_needs, *needs]), default=0)
+
+    def follow(self, copies: dict[int, _Link]) -> bool:
+        """Points every offset at its copy, or returns False if one has none."""
+        offsets = self.stack_at, self.key_at, self.newest_link.at, *(at for at, _ in self.links)
+        if not all(at in copies for at in offsets):
+            return False
+        stack, key, self.newest_link, *self.links = (copies[at] for at in offsets)
+        self.stack_at, self.key_at, self.copy_needs = stack.at, key.at, stack.needs
+        return True
 
 
 class Encoder:
@@ -48,7 +58,7 @@ class Encoder:
         self._streams: dict[int, _Stream] = {}
         self._selectors: defaultdict[int, Selector] = defaultdict(Selector)
         self._committed_end = 0
-        self._start = 0
+        self._start = self._oldest = 0
         self._data = bytearray()
         self._shifted = self._unrelated = 0
 
@@ -56,17 +66,27 @@ class Encoder:
         if head != self._committed_end:
             self._streams.clear()
         self._committed_end = 0  # stays so if this block is cut short
-        self._start, self._data = head, bytearray()
+        self._start, self._oldest, self._data = head, head, bytearray()
         self._shifted = self._unrelated = 0
         refs: list[list[int]] = [[] for _ in arrays]
+        apart = self._config.streams if self._config.columns_apart else 0
         for item, stream in enumerate(streams.tolist()):
-            for column, array in zip(refs, arrays, strict=True):
-                column.append(self._add(stream, self._split(array[item])))
+            for a, array in enumerate(arrays):
+                refs[a].append(self._add(stream + a * apart, self._split(array[item])))
         self._committed_end = self._cursor
-        return Block(bytes(self._data), refs, self._shifted, self._unrelated)
+        return Block(bytes(self._data), refs, self._shifted, self._unrelated, self._oldest)
 
     def append(self, table: PageTable, write: Write) -> None:
         return None
+
+    def forget_before(self, floor: int) -> None:
+        self._streams = {n: s for n, s in self._streams.items() if s.oldest() >= floor}
+
+    def relocate(self, copies: Refs, head: int) -> None:
+        self._committed_end = 0  # stays so if this is cut short
+        links = {0: _ZEROS} | {origin: _Link(at, needs) for origin, at, needs in copies.tolist()}
+        self._streams = {n: s for n, s in self._streams.items() if s.follow(links)}
+        self._committed_end = head
 
     @property
     def _cursor(self) -> int:
@@ -89,10 +109,11 @@ class Encoder:
         else:
             self._unrelated += stream.stack_at != 0
             stream.links = [self._link(stream, frame) for frame in frames]
-        stream.frames = frames
+        stream.frames, stream.copy_needs = frames, 0
         stream.stack_at = at = self._place(STACK_HEADER.size + LINK.size * len(frames))
         self._data += STACK_HEADER.pack(*self._config.layout)
         self._data += b"".join(LINK.pack(link.at and at - link.at) for link in stream.links)
+        self._oldest = min(self._oldest, stream.oldest())
         return at
 
     def _link(self, stream: _Stream, frame: bytes) -> _Link:

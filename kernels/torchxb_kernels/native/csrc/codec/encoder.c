@@ -89,7 +89,7 @@ static uint64_t cursor(const Encoder *e) { return e->block.start + e->block.size
 const Block *txb_encoder_begin(Encoder *e, uint64_t head) {
     if (head != cursor(e))
         for (size_t s = 0; s < e->config.streams; s++) forget(&e->streams[s]);
-    e->block.start = head;
+    e->block.start = e->block.oldest = head;
     e->block.size = e->block.shifted = e->block.unrelated = 0;
     return &e->block;
 }
@@ -265,6 +265,7 @@ static int write_stack(Encoder *e, Stream *s) {
         store32(stack + STACK_HEADER + LINK_BYTES * f, link.at ? (uint32_t)(s->stack_at - link.at) : 0);
         s->oldest = older(s->oldest, link.needs);
     }
+    e->block.oldest = older(e->block.oldest, s->oldest);
     return 0;
 }
 
@@ -278,4 +279,39 @@ int64_t txb_encoder_add(Encoder *e, size_t stream, const uint8_t *observation) {
     if (!status) return (int64_t)s->stack_at;
     e->block.start = e->block.size = 0; /* no head is 0, so the next block starts afresh */
     return status;
+}
+
+void txb_encoder_forget_before(Encoder *e, uint64_t floor) {
+    for (Stream *s = e->streams; s < e->streams + e->config.streams; s++)
+        if (s->stack_at && s->oldest < floor) forget(s);
+}
+
+static int compare_origin(const void *key, const void *copy) {
+    uint64_t at = *(const uint64_t *)key, from = ((const Copied *)copy)->from;
+    return (at > from) - (at < from);
+}
+
+/* Points one of a stream's offsets at its copy. Returns 0 if it has none. */
+static int follow(Stream *s, uint64_t *at, uint64_t *needs, const Copied *copies, size_t count) {
+    if (!*at) return 1;
+    const Copied *copy = count ? bsearch(at, copies, count, sizeof *copies, compare_origin) : NULL;
+    if (!copy) return 0;
+    *at = copy->to;
+    if (needs) *needs = copy->needs;
+    s->oldest = older(s->oldest, copy->needs);
+    return 1;
+}
+
+void txb_encoder_relocate(Encoder *e, const Copied *copies, size_t count, uint64_t head) {
+    for (Stream *s = e->streams; s < e->streams + e->config.streams; s++) {
+        if (!s->stack_at) continue;
+        s->oldest = head;
+        int is_live = follow(s, &s->stack_at, NULL, copies, count) && follow(s, &s->key_at, NULL, copies, count) &&
+                      follow(s, &s->newest_link.at, &s->newest_link.needs, copies, count);
+        for (size_t f = 0; is_live && f < e->config.split.frames; f++)
+            is_live = follow(s, &s->links[f].at, &s->links[f].needs, copies, count);
+        if (!is_live) forget(s);
+    }
+    e->block.start = head;
+    e->block.size = 0;
 }

@@ -35,7 +35,13 @@ typedef struct {
     size_t size, capacity;
     uint64_t start;
     size_t shifted, unrelated;
+    uint64_t oldest; /* no stack in the block leads to an offset before this */
 } Block;
+
+/* A stack or a record that was copied: a row of `Moved.copies` in interface.py. */
+typedef struct {
+    uint64_t from, to, needs;
+} Copied;
 
 typedef struct Encoder Encoder;
 
@@ -48,5 +54,11 @@ const Block *txb_encoder_begin(Encoder *encoder, uint64_t head);
 
 /* Adds an observation to the block. Returns the offset of its stack, or a negative error. */
 int64_t txb_encoder_add(Encoder *encoder, size_t stream, const uint8_t *observation);
+
+/* Drops what the encoder remembers of the offsets before `floor`, whose pages are about to go. */
+void txb_encoder_forget_before(Encoder *encoder, uint64_t floor);
+
+/* Follows a compaction that ended at `head`. `copies` are sorted by where they came from. */
+void txb_encoder_relocate(Encoder *encoder, const Copied *copies, size_t count, uint64_t head);
 
 #endif

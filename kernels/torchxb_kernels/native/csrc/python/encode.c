@@ -6,6 +6,7 @@ typedef struct {
     Encoder *encoder;
     Callback compress;
     size_t streams, item_bytes;
+    int columns_apart; /* whether the second array's items continue streams of their own */
 } Handle;
 
 static void free_handle(Handle *handle) {
@@ -36,10 +37,11 @@ static PyObject *new_encoder(PyObject *module, PyObject *args) {
     EncoderConfig config = {.isa = txb_isa, .compress = compress};
     Split *split = &config.split;
     PyObject *function, *extents, *strides;
-    if (!PyArg_ParseTuple(args, "nnnKipO(nnnnOO)", &config.streams, &config.item_bytes,
+    int columns_apart;
+    if (!PyArg_ParseTuple(args, "nnnKipO(nnnnOO)p", &config.streams, &config.item_bytes,
                           &config.page_bytes, &config.reach, &config.kind, &config.rivals_rle, &function,
                           &split->frames,
-                          &split->axis, &split->run, &split->chunk, &extents, &strides))
+                          &split->axis, &split->run, &split->chunk, &extents, &strides, &columns_apart))
         return NULL;
     Py_ssize_t dims = txb_read_sizes(extents, split->extents);
     if (dims < 0 || txb_read_sizes(strides, split->strides) < 0) return NULL;
@@ -50,6 +52,8 @@ static PyObject *new_encoder(PyObject *module, PyObject *args) {
     handle->compress.function = Py_NewRef(function);
     handle->streams = config.streams;
     handle->item_bytes = config.item_bytes;
+    handle->columns_apart = columns_apart;
+    if (columns_apart) config.streams *= MAX_ARRAYS;
     config.context = &handle->compress;
     handle->encoder = txb_encoder_new(&config);
     PyObject *capsule = handle->encoder ? PyCapsule_New(handle, CAPSULE, free_capsule) : PyErr_NoMemory();
@@ -86,7 +90,8 @@ const Block *txb_encode(PyObject *encoder, const Input *input, uint64_t head, in
     for (Py_ssize_t i = 0; i < input->items && ref >= 0; i++) {
         for (Py_ssize_t a = 0; a < input->arrays && ref >= 0; a++) {
             const uint8_t *observation = input->data[a] + i * input->strides[a];
-            ref = txb_encoder_add(handle->encoder, (size_t)input->streams[i], observation);
+            size_t stream = (size_t)input->streams[i] + (handle->columns_apart ? (size_t)a * handle->streams : 0);
+            ref = txb_encoder_add(handle->encoder, stream, observation);
             refs[a * input->items + i] = ref;
         }
     }
@@ -110,8 +115,9 @@ static PyObject *list_refs(const Input *input, const int64_t *refs) {
 
 PyObject *txb_block_tuple(const Block *block, const Input *input, const int64_t *refs) {
     const size_t size = refs ? block->size : 0;
-    return Py_BuildValue("NNnn", PyBytes_FromStringAndSize((const char *)block->bytes, (Py_ssize_t)size),
-                         refs ? list_refs(input, refs) : PyList_New(0), block->shifted, block->unrelated);
+    return Py_BuildValue("NNnnK", PyBytes_FromStringAndSize((const char *)block->bytes, (Py_ssize_t)size),
+                         refs ? list_refs(input, refs) : PyList_New(0), block->shifted, block->unrelated,
+                         (unsigned long long)block->oldest);
 }
 
 static PyObject *encode(PyObject *module, PyObject *const *args, Py_ssize_t count) {
@@ -131,7 +137,29 @@ static PyObject *encode(PyObject *module, PyObject *const *args, Py_ssize_t coun
     return result;
 }
 
+static PyObject *forget_before(PyObject *module, PyObject *args) {
+    PyObject *encoder;
+    unsigned long long floor;
+    Handle *handle = PyArg_ParseTuple(args, "OK", &encoder, &floor) ? PyCapsule_GetPointer(encoder, CAPSULE) : NULL;
+    if (!handle) return NULL;
+    txb_encoder_forget_before(handle->encoder, floor);
+    Py_RETURN_NONE;
+}
+
+static PyObject *relocate(PyObject *module, PyObject *args) {
+    PyObject *encoder, *array;
+    unsigned long long head;
+    if (!PyArg_ParseTuple(args, "OOK", &encoder, &array, &head)) return NULL;
+    Handle *handle = PyCapsule_GetPointer(encoder, CAPSULE);
+    const NdArray *copies = handle ? txb_int64_array(array) : NULL;
+    if (!copies) return NULL;
+    txb_encoder_relocate(handle->encoder, (const Copied *)copies->data, elements_from(copies, 0) / 3, head);
+    Py_RETURN_NONE;
+}
+
 PyMethodDef txb_encode_methods[] = {
+    {"forget_before", forget_before, METH_VARARGS, NULL},
+    {"relocate", relocate, METH_VARARGS, NULL},
     {"new_encoder", new_encoder, METH_VARARGS, NULL},
     {"encode", FAST(encode), NULL},
     {NULL, NULL, 0, NULL},
