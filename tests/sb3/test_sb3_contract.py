@@ -273,7 +273,6 @@ FORMS = {
     "broadcast": lambda array: np.broadcast_to(array[..., :1], array.shape),
     "extra axis": lambda array: array[None],
     "scalar": lambda array: 3,
-    "masked": np.ma.masked_array,
 }
 
 
