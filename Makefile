@@ -1,28 +1,44 @@
 # Each target sets up what it needs in .venv. That takes Python 3.11 or later and a C compiler.
 PYTHON ?= python3
 BIN := .venv/bin
+QUICK := -q -n 2 -m "not slow"
 SOURCES := pyproject.toml setup.py constraints.txt $(shell find kernels -name "*.[ch]")
 
-.PHONY: demo test test-slow test-oldest-sb3 lint bench
+.PHONY: demo test test-slow test-oldest test-newest-python lint bench
 
 demo: .venv/with-atari
 	$(BIN)/python examples/dqn_atari.py
 
 test: .venv/with-dev
-	$(BIN)/pytest -q -n 2 -m "not slow"
+	$(BIN)/pytest $(QUICK)
 
 # Sanitizers, NEON under emulation, device compilers, Ray and the examples. .ci/run lists the tools.
 test-slow: .venv/with-dev
 	$(BIN)/pytest -q -m slow
 
-# 2.7.1 imports pandas.
-OLDEST := stable-baselines3==2.7.1 sb3-contrib==2.7.1 pandas
+# The oldest NumPy, SB3 and codec libraries that pyproject.toml allows, in front of those in .venv.
+# The last line has what SB3 2.7.1 and the tests import, in releases that suit that NumPy.
+OLDEST := numpy==1.24.0 stable-baselines3==2.7.1 sb3-contrib==2.7.1 \
+	zstandard==0.22.0 lz4==4.3.0 zlib-ng==0.4.0 \
+	matplotlib==3.10.8 contourpy==1.2.1 pandas==2.1.4 pyarrow==17.0.0 pytz tzdata
+WITH_OLDEST = PYTHONPATH="$(CURDIR)/build/oldest$${PYTHONPATH:+:$$PYTHONPATH}"
 
-test-oldest-sb3: export PYTHONPATH := build/oldest-sb3
-test-oldest-sb3: .venv/with-dev
-	$(BIN)/pip install --quiet --no-deps --upgrade --target build/oldest-sb3 $(OLDEST)
-	$(BIN)/python -c "import stable_baselines3 as sb3; assert sb3.__version__ == '2.7.1'"
-	$(BIN)/pytest -q -n 2 -m "not slow" tests/sb3 tests/kernels/test_draws_and_gae.py
+test-oldest: .venv/with-dev
+	rm -rf build/oldest
+	$(BIN)/pip install --quiet --no-deps --target build/oldest $(OLDEST)
+	$(WITH_OLDEST) $(BIN)/python -c "import numpy; assert numpy.__version__ == '1.24.0'"
+	$(WITH_OLDEST) $(BIN)/pytest $(QUICK)
+
+# The newest Python that torch runs on. conda-forge has a build of torch without CUDA's gigabytes.
+NEWEST := build/python-3.14
+
+test-newest-python: $(NEWEST)/bin/python
+	$(NEWEST)/bin/pip install --quiet --editable ".[test]" $(shell grep ^triton constraints.txt)
+	$(NEWEST)/bin/pytest $(QUICK)
+
+$(NEWEST)/bin/python:
+	micromamba create --quiet --yes --prefix "$(abspath $(NEWEST))" --channel conda-forge \
+		python=3.14 pip pytorch-cpu
 
 lint: .venv/with-dev
 	$(BIN)/ruff check .

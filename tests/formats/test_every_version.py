@@ -29,6 +29,8 @@ def opened(request, folder):
         new = MAKERS[name]()
         if request.param == "file" and name != "rollout":
             return type(new).load(folder / f"{name}.zip"), new
+        if np.lib.NumpyVersion(np.__version__) < "1.26.1":
+            pytest.skip("this NumPy cannot read the arrays in NumPy 2's pickles")
         return pickle.loads((folder / f"{name}.pkl").read_bytes()), new
 
     return opened

@@ -277,7 +277,7 @@ def with_array(**entry):
     [
         (with_manifest('{"torchxb": 3}'), "newer format 3.*upgrade torchxb"),
         (with_manifest(" " * 30 * MB), "manifest takes 30.0 MB"),
-        (with_manifest("[" * MB), "recursion"),
+        (with_manifest("[" * MB), "recursion|Stack overflow"),
         (with_array(shape=[1 << 40]), "do not fit its shape"),
         (with_array(dtype="|O"), "impossible dtype"),
         (with_array(piece=1), "impossible pieces"),
