@@ -12,7 +12,7 @@ class Guard:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.has_pinned_pages = False
-        _guards.add(self)
+        _guards.add(weakref.ref(self, _guards.discard))
 
 
 class _Refusal:
@@ -28,11 +28,12 @@ class _Refusal:
         pass
 
 
-_guards: weakref.WeakSet[Guard] = weakref.WeakSet()
+# Not a WeakSet: its callback is Python code, and a Ctrl-C that lands in a callback is lost.
+_guards: set[weakref.ref[Guard]] = set()
 
 
 def _renew_locks() -> None:
-    for guard in _guards:
+    for guard in filter(None, [reference() for reference in list(_guards)]):
         lock: Any = _Refusal() if guard.has_pinned_pages else threading.RLock()
         guard.lock = lock
 
