@@ -1,29 +1,32 @@
-"""What a sample costs on its way to a device, beside SB3's.
+"""What a sample for a GPU costs the host, and how many bytes cross the bus. It needs no GPU.
 
-    python benchmarks/benchmark_devices.py [--device cuda] [--json results.json]
+    python benchmarks/benchmark_devices.py [--emulator] [--json results.json]
 
-It needs no emulator: 500 recorded steps of MsPacman are played again and again, and stored anew
-each time. With no GPU it measures only the host's part and the bytes that would be uploaded.
+Without --emulator, 500 recorded steps of MsPacman are played again and again, and stored anew each
+time. benchmark_gpu.py times a real device.
 """
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from stable_baselines3.common import buffers as stock
 
 import torchxb.sb3
-from harness.measure import argument_parser, in_fresh_process, steady_timing, take_turns, write_json
+from harness.measure import argument_parser, steady_timing, take_turns, write_json
 from harness.workload import GAME_STEPS, N_ENVS, Playback, recording, stacked, transitions
-from torchxb._delivery.device.choice import survey
-from torchxb._delivery.device.route import Staged
+from torchxb._delivery.device.link import Link
+from torchxb._delivery.device.pinning import Pinner
+from torchxb._delivery.device.route import Route
+from torchxb_kernels import native
+from torchxb_kernels.device import Fetch, Kernels
 
 SMALL_RECORDING = Path(__file__).resolve().parent / "data" / "MsPacman-4x500.npz"
-BATCH, TIMED_CAPACITY, COUNTED_CAPACITY = 256, 20_000, 40_000
+BATCHES, TIMED_CAPACITY, COUNTED_CAPACITIES = (32, 256), 20_000, (40_000, 1_000_000)
+WAYS = "fetched", "staged", "resident"
 
 
 def filled(path: Path, capacity: int, makers: dict[str, Callable[..., Any]]) -> dict[str, Any]:
@@ -42,99 +45,80 @@ def filled(path: Path, capacity: int, makers: dict[str, Callable[..., Any]]) -> 
     return buffers
 
 
-class HostPart(torchxb.sb3.ReplayBuffer):
-    """Its `sample` does all that a device's does on the host, and stops short of the upload."""
+class Stubs(Pinner):
+    """Stands in for a GPU that can read all host memory, and whose kernels do nothing."""
 
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, device="meta", backend="torch", **options)
+    def is_readable(self, address: int) -> bool:
+        return True
 
-    def _tensors(self, batch: list[Any]) -> list[Any]:
-        self.staged: Staged = self._store.delivery._route_to(self.device).stage(batch)
-        for mirror, update in self.staged.updates:
-            mirror._head = update.head
-        return batch
+    def kernels(self, codec: str) -> Kernels:
+        return Kernels(lambda *_: None, reaches_any_tensor=True, fetch=self.fetch())
 
-    def upload_bytes(self) -> int:
-        self.sample(BATCH)
-        return self.staged.staging.used
+    def fetch(self) -> Fetch:
+        return lambda *_: None
 
 
-HOST_PARTS = {f"storage={s}": partial(HostPart, storage=s) for s in ("host", "device")}
+class NoUpload(Link):
+    def send_page(self, *_: Any) -> None:
+        """On a GPU this only queues a copy."""
 
 
-def count_bytes(path: Path) -> dict[str, float]:
-    """The mean upload, once a mirror has caught up. SB3 uploads each tensor of its sample."""
-    sb3 = filled(path, BATCH, {"sb3": partial(stock.ReplayBuffer, device="cpu")})["sb3"]
-    sizes = {"sb3": float(sum(tensor.nbytes for tensor in sb3.sample(BATCH)[:5]))}
-    for name, buffer in filled(path, COUNTED_CAPACITY, HOST_PARTS).items():
-        sizes[name] = float(np.mean([buffer.upload_bytes() for _ in range(101)][1:]))
+def stub_route(buffer: Any, way: str) -> Route:
+    """Makes the buffer's samples do all that the host does for CUDA. Their values are garbage."""
+    stubs, delivery = Stubs(None, is_wanted=False), buffer._store.delivery
+    route = Route(NoUpload(buffer.device, stubs), native, stubs, way == "resident", in_epochs=False)
+    route.may_fetch = way == "fetched"
+    delivery.route_to(buffer.device)
+    delivery._route = route
+    return route
+
+
+def count_bytes(path: Path, capacity: int) -> dict[str, float]:
+    """The mean for sample(256), once a mirror has caught up. SB3 uploads each tensor it samples."""
+    sb3 = filled(path, 256, {"SB3": partial(stock.ReplayBuffer, device="cpu")})["SB3"]
+    sizes = {"SB3": float(sum(tensor.nbytes for tensor in sb3.sample(256)[:5]))}
+    buffer = filled(path, capacity, {"": partial(torchxb.sb3.ReplayBuffer, device="cpu")})[""]
+    for way in WAYS:
+        route = stub_route(buffer, way)
+        sent = [buffer.sample(256) and route.bytes_sent for _ in range(101)]
+        sizes[way] = float(np.mean(sent[1:]))
     return sizes
 
 
-def time_host(path: Path, fresh_pages: bool) -> dict[str, float]:
-    steady_timing(fresh_pages)
-    makers = {"sb3": partial(stock.ReplayBuffer, device="cpu"), **HOST_PARTS}
-    buffers = filled(path, TIMED_CAPACITY, makers)
-    # SB3's turn empties the caches, so each of the others gets one just before its own.
-    times = {}
-    for name in HOST_PARTS:
-        times[name] = take_turns({n: partial(buffers[n].sample, BATCH) for n in ("sb3", name)}, 200)
-    return {"sb3": times["storage=host"]["sb3"]} | {name: times[name][name] for name in times}
-
-
-def time_device(path: Path, device: torch.device) -> dict[str, float]:
-    """From the call until the tensors are ready."""
-    ours = partial(torchxb.sb3.ReplayBuffer, device=device)
-    makers = {"sb3": partial(stock.ReplayBuffer, device=device)}
-    makers["decoded on the host"] = partial(ours, backend="native")
-    makers["the defaults"] = ours
-    for backend, problem in survey(device).items():
-        if problem:
-            print(f"Leaving out {backend}: {problem}")
-            continue
-        codec = "lz4" if backend == "nvcomp" else "rle"
-        for storage in ("host", "device"):
-            label = f"{backend}, {codec}, storage={storage}"
-            makers[label] = partial(ours, backend=backend, codec=codec, storage=storage)
-
-    def until_ready(buffer: Any) -> None:
-        buffer.sample(BATCH)
-        getattr(torch, device.type).synchronize(*[device] * (device.type == "cuda"))
-
-    buffers = filled(path, TIMED_CAPACITY, makers)
-    return take_turns({name: partial(until_ready, b) for name, b in buffers.items()}, 100)
+def time_host(path: Path) -> dict[str, dict[str, float]]:
+    makers: dict[str, Any] = {"SB3": stock.ReplayBuffer, "ours": torchxb.sb3.ReplayBuffer}
+    buffers = filled(path, TIMED_CAPACITY, {n: partial(m, device="cpu") for n, m in makers.items()})
+    results: dict[str, dict[str, float]] = {f"sample({batch})": {} for batch in BATCHES}
+    for way, (batch, row) in product(WAYS, zip(BATCHES, results.values(), strict=True)):
+        stub_route(buffers["ours"], way)
+        # SB3's turn empties the caches, so each way takes turns with it alone.
+        times = take_turns({n: partial(b.sample, batch) for n, b in buffers.items()}, 300)
+        row[way] = times["ours"] * row.setdefault("SB3", times["SB3"]) / times["SB3"]
+    return results
 
 
 def report(title: str, figures: dict[str, float]) -> dict[str, float]:
     print(title)
     for name, figure in figures.items():
-        print(f"  {name:32} {figure:12,.0f}   1/{figures['sb3'] / figure:.1f} of SB3's", flush=True)
+        print(f"  {name:24} {figure:12,.0f}   1/{figures['SB3'] / figure:.1f} of SB3's", flush=True)
     return figures
 
 
 def main() -> None:
     parser = argument_parser(__doc__)
-    found = next((name for name in ("cuda", "mps") if getattr(torch, name).is_available()), None)
-    parser.add_argument("--device", default=found, help="by default CUDA or MPS, if there is one")
     parser.add_argument("--emulator", action="store_true", help="play 10,000 distinct steps")
+    parser.add_argument("--capacities", type=int, nargs="*", default=COUNTED_CAPACITIES)
     args = parser.parse_args()
     steady_timing()
     np.random.seed(0)
     path = recording("MsPacman", N_ENVS, GAME_STEPS) if args.emulator else SMALL_RECORDING
 
-    results: dict[str, Any] = {"recording": path.name}
-    results["upload_bytes"] = report(f"Bytes uploaded for sample({BATCH})", count_bytes(path))
-    results["host_us"] = report("Microseconds to plan and pack it", time_host(path, False))
-    faulting = in_fresh_process(time_host, path, True)
-    results["host_us_fresh_pages"] = report("The same, with fresh pages for each batch", faulting)
-    if args.device:
-        device = torch.device(args.device)
-        results["device"] = (
-            torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-        )
-        results["ready_us"] = report(f"Microseconds until on {device}", time_device(path, device))
-    else:
-        print("There is no GPU here, so decoding on one was not timed.")
+    results: dict[str, Any] = {"recording": path.name, "host_us": time_host(path), "bus_bytes": {}}
+    for call, times in results["host_us"].items():
+        report(f"The host's microseconds for {call}", times)
+    for capacity in args.capacities:
+        title = f"Bytes across the bus for sample(256), at a capacity of {capacity:,}"
+        results["bus_bytes"][capacity] = report(title, count_bytes(path, capacity))
     write_json(args.json, results)
 
 

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from torchxb._core.array import Column
 from torchxb._core.options import OptionValues
 from torchxb._io.archive import refusing_damage
 from torchxb.sb3 import DictReplayBuffer, DictRolloutBuffer, ReplayBuffer, RolloutBuffer
 from torchxb.sb3._base import CompressedBuffer
+from torchxb_kernels.selection import Index
 
 __all__ = [
     "CompressedDictReplayBuffer",
@@ -48,8 +48,8 @@ class _ConvertsObservations(CompressedBuffer):
     normalize_images: bool
     output_dtype = "raw"
 
-    def _tensors(self, batch: list[Column]) -> list[torch.Tensor]:
-        tensors = super()._tensors(batch)
+    def _tensors(self, columns: list[Any], index: Index | None = None) -> list[torch.Tensor]:
+        tensors = super()._tensors(columns, index)
         for at in range(len(self._OBSERVATIONS) * len(self._spaces)):  # Observations come first.
             if self.output_dtype == "float":
                 tensors[at] = tensors[at].float()

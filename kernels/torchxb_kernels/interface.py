@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from torchxb_kernels.format import Kind
 from torchxb_kernels.page_table import PageTable
+from torchxb_kernels.selection import Decoding, Index, Selectable
 
 Array: TypeAlias = NDArray[Any]
 Refs: TypeAlias = NDArray[np.int64]  # offsets of stacks; 0 is an observation of zeros
@@ -90,6 +91,19 @@ class HostKernels(Protocol):
     ) -> None:
         """Decodes one or two equally long arrays of references, each into its own output."""
 
+    def take(self, columns: list[Selectable], index: Index, /) -> list[Array]:
+        """Every `column[index]`, in a new array."""
+
+    def read(
+        self,
+        columns: list[Selectable],
+        index: Index | None,
+        decodings: list[Decoding],
+        expand: Expand,
+        /,
+    ) -> list[Array]:
+        """`take` and then `decode`, in one call. The outputs replace their references."""
+
     def check(self, table: PageTable, refs: Refs, span: int, expand: Expand, /) -> int:
         """Counts the leading references that are safe to decode and read at most `span` back."""
 
@@ -111,12 +125,6 @@ class HostKernels(Protocol):
 
     def put(self, columns: list[Any], values: list[Any], at: Rows, any_shape: int, /) -> bool:
         """Does every `column[at] = value` at once, reshaping those with a bit in `any_shape`."""
-
-    def take(self, columns: list[Array], index: tuple[Any, ...], /) -> list[Array] | None:
-        """Every `column[index]`, aligned."""
-
-    def mask_out(self, values: Array, flags: Array, /) -> bool:
-        """`values *= 1 - flags`."""
 
     def gae(self, *arguments: Any) -> bool:
         """Takes rewards, values, episode starts, last values, last dones, gamma and lambda, and

@@ -21,6 +21,7 @@ class PageTable:
         self.pages: dict[int, NDArray[np.uint8]] = {}
         # The PageEntry array of records.h: page n is in row n modulo a power of two.
         self.entries = np.full((8, 3), _VACANT, np.int64)
+        self.insertions = 0  # tells whoever caches facts about the pages when to look again
         self.head = np.zeros(1, np.int64)  # the offset of the first free byte
         self.uses: defaultdict[int, int] = defaultdict(int)  # by page, the references into it
 
@@ -29,6 +30,7 @@ class PageTable:
             self._grow()
         self.entries[number % len(self.entries)] = number, page.ctypes.data, len(page) - SLACK
         self.pages[number] = page
+        self.insertions += 1
 
     def remove(self, number: int) -> None:
         self.entries[number % len(self.entries), 0] = _VACANT

@@ -22,9 +22,9 @@ def linux():
 def afresh(monkeypatch):
     """No back end has been examined, and no warning given."""
     monkeypatch.setattr(_errors, "_warned", set())
-    choice.examine.cache_clear()
+    choice.forget()
     yield
-    choice.examine.cache_clear()
+    choice.forget()
 
 
 @pytest.fixture
@@ -87,5 +87,5 @@ def device(request, monkeypatch, need):
         need(name, getattr(torch, name).is_available())
     else:
         request.getfixturevalue("machine")
-        monkeypatch.setattr(choice, "_PREFERRED", (("triton", "torch"), ("nvcomp",)))  # no Metal
+        monkeypatch.setattr(choice, "_PREFERRED", ("triton", "torch", "nvcomp"))  # no Metal
     return torch.device(name)

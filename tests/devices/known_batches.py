@@ -5,11 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+import pictures
 from torchxb._core.array import CompressedArray
 from torchxb._core.codecs import Codec
 from torchxb._core.field import FieldSpec
 from torchxb._core.pages import Geometry
-from torchxb_kernels.format import TILE_BYTES
+from torchxb._delivery.device.self_check import encode_as
+from torchxb_kernels.format import (
+    TILE_BYTES,
+    Kind,
+)
+from torchxb_kernels.image import Image
 from torchxb_kernels.interface import EncoderConfig, Layout
 
 
@@ -21,13 +27,39 @@ class Case(NamedTuple):
     film: str = "rddndz"  # a letter a frame: see `_film`
     codecs: tuple[str, ...] = ("rle",)  # the items take turns at these
     is_sometimes_unstacked: bool = False
+    # For a case whose records are written one by one: their kinds. Each is the next one's base.
+    kinds: tuple[Kind, ...] = ()
+    image: Image | None = None  # the film is then of pictures: see `_pictures`
 
 
 _EVERY_CODEC = ("rle", "lz4", "zstd", "gzip", "none", "auto")
 _DTYPES = ["bool", "int8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
 _DTYPES += ["float16", "float32", "float64", "complex64", "complex128"]
 
+_RLE_CHAINS = (Kind.ROOT, Kind.DELTA, Kind.DELTA, Kind.RAW, Kind.DELTA, Kind.DELTA)
+_RLE_CHAINS += (Kind.ROOT, Kind.DELTA, Kind.KEY, Kind.DELTA, Kind.DELTA)
+_PIXEL_CHAINS = (Kind.PIXEL_ROOT, Kind.PIXEL_DELTA, Kind.PIXEL_DELTA, Kind.PIXEL_KEY)
+_PIXEL_CHAINS += (Kind.PIXEL_DELTA, Kind.PIXEL_DELTA, Kind.PIXEL_ROOT, Kind.PIXEL_KEY)
+
+
+def _pixel_case(channels, interleaved, height, width, images=1, stack=2, axis=0, film="dFTfgDat"):
+    frame = (
+        (images * height, width, channels) if interleaved else (images * channels, height, width)
+    )
+    image = Image(channels, interleaved, height, width)
+    return Case(frame, stack, axis, film=film, kinds=_PIXEL_CHAINS[: len(film)], image=image)
+
+
 CASES = {
+    "roots": Case((1, 84, 84), stack=4, film="rddnddadrdd", kinds=_RLE_CHAINS),
+    "roots, several tiles": Case(
+        (TILE_BYTES + 301, 1), axis=1, film="rdlnddadrdl", kinds=_RLE_CHAINS
+    ),
+    "pixels": _pixel_case(3, 0, 40, 37),
+    "pixels, channels last": _pixel_case(3, 1, 21, 33, axis=2),
+    "pixels, grey": _pixel_case(1, 0, 23, 64, stack=1, film="fNgdF"),
+    "pixels, two channels": _pixel_case(2, 1, 17, 20, images=2, stack=1, film="fgN"),
+    "pixels, four channels, tall": _pixel_case(4, 0, 131, 32, stack=1, film="fgTtN"),
     "atari": Case((1, 84, 84), stack=4, film="zzrddd"),
     "unstacked": Case((3, 20, 21), stack=1),
     "channels last": Case((15, 11, 1), stack=4, axis=2, film="rddnd"),
@@ -56,8 +88,8 @@ CASES = {
 
 
 def _film(letters, size, limit):
-    """Short runs, shorter runs, flat, noise, zeros; or the last frame with a few bytes different,
-    its last byte, or half of them."""
+    """Short runs, shorter runs, flat, noise, zeros; the first frame again; or the last frame
+    with a few bytes different, its last byte, or half of them."""
     rng, frames = np.random.default_rng(size), []
     for letter in letters:
         fresh = rng.integers(0, limit, size, np.uint8)
@@ -69,16 +101,49 @@ def _film(letters, size, limit):
             fresh = fresh.repeat(rng.integers(1, 40 if letter == "r" else 4, size))[:size]
         elif letter in "fz":
             fresh[:] = letter == "f"
-        frames.append(fresh)
+        frames.append(frames[0] if letter == "a" else fresh)
     return frames
+
+
+def _pictures(letters, size, image):
+    """Drawn, textured, filmed, noise, the first again, or the last with grain. A capital is a
+    patch on the last."""
+    makers = {
+        "d": pictures.drawn,
+        "t": pictures.textured,
+        "f": pictures.filmed,
+        "n": pictures.noise,
+    }
+    rng, shape, frames = (
+        np.random.default_rng(size),
+        (image.channels, image.height, image.width),
+        [],
+    )
+    for letter in letters:
+        make = makers.get(letter.lower(), pictures.noise)
+        fresh = [make(rng, shape) for _ in range(size // np.prod(shape))]
+        if letter == "g":
+            fresh = [last + noise % 3 - 1 for last, noise in zip(frames[-1], fresh, strict=True)]
+        if letter.isupper():
+            fresh = [
+                pictures.with_patch(rng, *pair) for pair in zip(frames[-1], fresh, strict=True)
+            ]
+        frames.append(frames[0] if letter == "a" else fresh)
+    order = (0, 2, 3, 1) if image.interleaved else (0, 1, 2, 3)
+    return [np.transpose(frame, order).ravel() for frame in frames]
+
+
+def _frames_of(case):
+    size = np.prod(case.frame) * np.dtype(case.dtype).itemsize
+    if case.image:
+        return _pictures(case.film, size, case.image)
+    return _film(case.film, size, 2 if case.dtype == "bool" else 256)
 
 
 @cache
 def items_of(name):
     case = CASES[name]
-    size = np.prod(case.frame) * np.dtype(case.dtype).itemsize
-    film = _film(case.film, size, 2 if case.dtype == "bool" else 256)
-    frames = [frame.view(case.dtype).reshape(case.frame) for frame in film]
+    frames = [frame.view(case.dtype).reshape(case.frame) for frame in _frames_of(case)]
     starts = range(len(frames) - case.stack + 1)
     return np.stack([np.concatenate(frames[at : at + case.stack], case.axis) for at in starts])
 
@@ -89,6 +154,10 @@ def stored(name, store):
     spec = FieldSpec(name, items.shape[1:], items.dtype, len(items), streams=1)
     geometry = Geometry.choose(spec.item_bytes, 1)
     field, refs = store.new_field(spec, geometry), []
+    if case.kinds:
+        layout, head = Layout(case.stack, case.axis), field.pages.head
+        field.commit(block := encode_as(case.kinds, _frames_of(case), layout, case.image, head))
+        return CompressedArray(field, np.array(block.refs[0]))
     runs = np.array_split(items, max(len(case.codecs), 2 * case.is_sometimes_unstacked))
     for turn, run in enumerate(runs):
         codec = Codec(case.codecs[turn % len(case.codecs)])

@@ -9,6 +9,7 @@ enum { SCRATCH_PER_BYTE = 2 };
 
 cudaStream_t last_stream;
 int launches;
+nvcompStatus_t reported; /* of each record */
 
 const char *nvcompGetStatusString(nvcompStatus_t status) { return "refused by the stand-in"; }
 
@@ -47,7 +48,7 @@ static size_t decode_Zstd(const void *in, size_t size, void *out, size_t room) {
         memset(scratch, 0, scratch_bytes);                                                        \
         for (size_t i = 0; i < count; all += rooms[i++]) {                                        \
             written[i] = decode_##X(ins[i], sizes[i], outs[i], rooms[i]);                         \
-            statuses[i] = nvcompSuccess;                                                          \
+            statuses[i] = reported;                                                               \
             if (written[i] != rooms[i]) return nvcompErrorCannotDecompress;                       \
         }                                                                                         \
         last_stream = stream;                                                                     \

@@ -1,21 +1,25 @@
 """Two CUDA devices and an MPS one, for torch without any.
 
 Their tensors are the CPU's, marked. They hold real bytes but report their device, refuse to mix
-with others, and count what crosses the bus. An asynchronous copy stays in flight until something
-waits for it, and fails the test if its source has changed by then.
+with others, and count what crosses the bus. An asynchronous read of the host stays in flight until
+something waits for it, and fails the test if its source has changed or gone by then.
 """
 
+import ctypes
 import weakref
 from collections import deque
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from torchxb_kernels.device import Jobs, torch_rle
+from torchxb._delivery.device import pinning
+from torchxb_kernels.device import torch_backend
 from torchxb_kernels.format import Kind
+from torchxb_kernels.plan import PixelJob, Section, TileJob
 
 CPU = torch.device("cpu")
 _WAITS = {"item", "tolist", "numpy", "nonzero", "__bool__", "__int__", "__index__", "__array__"}
@@ -23,6 +27,10 @@ _WAITS = {"item", "tolist", "numpy", "nonzero", "__bool__", "__int__", "__index_
 
 def device_of(tensor):
     return getattr(tensor, "simulated_on", CPU)
+
+
+def memory(address, size):
+    return np.frombuffer((ctypes.c_uint8 * int(size)).from_address(int(address)), np.uint8)
 
 
 class Stream:
@@ -36,6 +44,12 @@ class Stream:
     def record_event(self):
         return Event(self, self.landed + len(self.in_flight))
 
+    def query(self):
+        return not self.in_flight
+
+    def synchronize(self):
+        self.record_event().synchronize()
+
     def wait_stream(self, other):
         self.waited_for.append(other)
 
@@ -43,6 +57,11 @@ class Stream:
         while self.in_flight and self.landed < count:
             source, sent = self.in_flight.popleft()
             self.landed += 1
+            if isinstance(source, int):  # a kernel's read, which keeps nothing alive
+                assert self.machine.is_pinned(source, len(sent)), (
+                    "pinned memory was freed while in flight"
+                )
+                source = memory(source, len(sent))
             assert source.tobytes() == sent, "a copy's source was overwritten while in flight"
 
 
@@ -72,15 +91,19 @@ class Machine(TorchFunctionMode):
 
     def count_afresh(self):
         self.uploads = []  # the bytes of each
-        self.syncs = self.triton_launches = 0
+        self.calls = []  # the name of each torch function
+        self.syncs = self.triton_launches = self.fetches = 0
 
     def catch_up(self):
         """Lets the devices finish, as they do by themselves."""
         for stream in self.streams:
             stream.land()
 
+    def is_pinned(self, address, size=1):
+        return any(0 <= address - s.data_ptr() <= s.nbytes() - size for s in self.pinned)
+
     def install(self, monkeypatch):
-        from torchxb_kernels.device import triton_rle
+        from torchxb_kernels.device import triton_backend
 
         monkeypatch.setattr(torch.version, "hip", None)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
@@ -88,7 +111,8 @@ class Machine(TorchFunctionMode):
         monkeypatch.setattr(torch.cuda, "current_stream", lambda device: self.streams[device.index])
         monkeypatch.setattr(torch.cuda, "device", self._selected)
         monkeypatch.setattr(torch.Tensor, "record_stream", self.recorded_streams.append)
-        monkeypatch.setattr(triton_rle, "decode_tiles", _TritonKernel(self))
+        monkeypatch.setattr(triton_backend, "Launcher", lambda kernel: _Launcher(self, kernel))
+        monkeypatch.setattr(pinning, "device_address", lambda at: self.is_pinned(at) and at)
 
     @contextmanager
     def _selected(self, device):
@@ -106,6 +130,7 @@ class Machine(TorchFunctionMode):
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), getattr(function, "__name__", "")
+        self.calls.append(name)
         if function == torch.Tensor.device.__get__:
             return device_of(args[0])
         if name == "numpy" and kwargs.get("force"):
@@ -144,7 +169,9 @@ class Machine(TorchFunctionMode):
         if device == device_of(tensor):
             return tensor
         if device == CPU:
-            self.syncs += 1
+            self.syncs += not non_blocking
+            if not non_blocking and device_of(tensor).type == "cuda":
+                self.streams[device_of(tensor).index].land()
         else:
             self._upload(tensor, device, non_blocking)
         return self._marked(tensor.clone(), device)
@@ -169,22 +196,61 @@ class Machine(TorchFunctionMode):
 
 
 @dataclass
-class _TritonKernel:
-    """Checks a launch. The torch back end makes the values, which the interpreter checks."""
+class _Launcher:
+    """Does a Triton kernel's work with NumPy and the torch back end."""
 
     machine: Machine
+    kernel: object
 
-    def __getitem__(self, grid):
-        def launch(rows, source, out, num_warps):
-            current = torch.device("cuda", self.machine.current)
-            assert grid == (len(rows),)
-            for tensor in rows, source, out:
-                assert tensor.device == current
-                assert tensor.is_contiguous()
-                assert tensor.numel() > 0
-                assert tensor.data_ptr() % 16 == 0, "this would compile another variant"
-            self.machine.triton_launches += 1
-            with torch._C.DisableTorchFunction():
-                torch_rle.decode(Jobs(Kind.KEY, rows, int(rows[:, 2].max())), source, out)
+    def __post_init__(self):
+        self.gpu = None
 
-        return launch
+    def launch(self, programs, *addresses):
+        assert programs > 0
+        assert all(type(number) is int for number in (programs, *addresses))
+        self.gpu = self.machine.current if self.gpu is None else self.gpu
+        assert self.gpu == self.machine.current, "a compiled kernel belongs to one GPU"
+        with torch._C.DisableTorchFunction():
+            if self.kernel.__name__ == "fetch_records":
+                self._fetch(programs, *addresses)
+            else:
+                self._decode(programs, *addresses)
+
+    def _fetch(self, programs, staging, staged_bytes, landing):
+        listed = memory(staging + staged_bytes, 24 * (programs + -staged_bytes // 4096))
+        jobs = [
+            (staging, 0, staged_bytes + listed.size),
+            *listed.view(np.int64).reshape(-1, 3).tolist(),
+        ]
+        self.machine.uploads.append(sum(size for *_, size in jobs))
+        self.machine.fetches += 1
+        for address, out, size in jobs:
+            assert self.machine.is_pinned(address, size), "a GPU cannot read pageable memory"
+            assert address % 16 == (landing + out) % 16 == 0
+            memory(landing + out, size)[:] = memory(address, size)
+            # A record's last sector may reach past the page's head, where an add may still write.
+            sent = memory(address, size if address == staging else size - 31).tobytes()
+            self.machine.streams[self.gpu].in_flight.append((address, sent))
+
+    def _decode(self, count, plan, first_job, source, out):
+        """Makes the offsets count from the lowest address, so that one tensor holds them all."""
+        self.machine.triton_launches += 1
+        is_pixel = self.kernel.__name__ == "decode_pixels"
+        fields = (PixelJob if is_pixel else TileJob)._fields
+        end = first_job - plan + 8 * len(fields) * count
+        numbers = memory(plan, end).view(np.int64).copy()
+        jobs = numbers[(first_job - plan) // 8 :].reshape(count, -1)
+        records = jobs[:, fields.index("key" if is_pixel else "raw") :]
+        places = np.unique([at // 8 + n for at, many in jobs[:, :2].tolist() for n in range(many)])
+        # No record starts a tensor, so the byte before the lowest one can be read.
+        lowest = min(
+            source + int((records - (records != 0)).min()), out + int(numbers[places].min())
+        )
+        records += (records != 0) * (source - lowest)
+        numbers[places] += out - lowest
+        everything = torch.from_numpy(memory(lowest, 1 << 46))
+        kind, most = Kind.PIXEL_KEY if is_pixel else Kind.KEY, jobs.max(axis=0).tolist()
+        section = Section(kind, first_job - plan, count, most[5], most[1], 3)
+        torch_backend.decode(
+            section, torch.from_numpy(numbers.view(np.uint8)), everything, everything
+        )

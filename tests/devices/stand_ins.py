@@ -3,6 +3,7 @@
 import ctypes
 import re
 import subprocess
+import weakref
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,6 +11,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
 HERE = Path(__file__).parent
 METAL_SHIM = HERE / "metal_shim"
@@ -52,13 +54,19 @@ class MetalLibrary:
             *(METAL_SHIM / "run.cpp", "-o", self.program),
         )
 
-    def decode_tiles(self, *tensors, threads, group_size):
+    def decode_tiles(self, *tensors, **sizes):
+        self._launch("tiles", *tensors, **sizes)
+
+    def decode_pixels(self, *tensors, **sizes):
+        self._launch("pixels", *tensors, **sizes)
+
+    def _launch(self, kernel, *tensors, threads, group_size):
         assert type(threads) is type(group_size) is int  # torch refuses NumPy's
         assert all(t.is_contiguous() and t.device.type == "mps" for t in tensors)
         with torch._C.DisableTorchFunction():
             arrays = [tensor.numpy() for tensor in tensors]
         out = run(
-            *(self.program, threads, group_size, *(array.nbytes for array in arrays)),
+            *(self.program, kernel, threads, group_size, *(array.nbytes for array in arrays)),
             input=b"".join(array.tobytes() for array in arrays),
         )
         arrays[-1][:] = np.frombuffer(out, np.uint8)
@@ -66,31 +74,35 @@ class MetalLibrary:
 
 @contextmanager
 def triton_bounds_checked():
-    """Triton's interpreter follows any pointer. In here a kernel may only read from its first
-    tensors and write to its last."""
-    from triton.runtime.interpreter import GridExecutor, InterpreterBuilder
+    """Triton's interpreter follows any pointer. In here a kernel may only touch the tensors that
+    were made in here and are still alive."""
+    from triton.runtime.interpreter import InterpreterBuilder
 
-    launched = []
+    storages = weakref.WeakSet()
 
-    def check(pointers, mask, tensors):
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            if getattr(function, "__name__", "") in ("empty", "new_empty"):
+                storages.add(result.untyped_storage())
+            return result
+
+    def check(pointers, mask):
         at = pointers.data[np.broadcast_to(mask.data, pointers.data.shape)]
-        inside = [(t.data_ptr() <= at) & (at < t.data_ptr() + t.nbytes) for t in tensors]
+        size = pointers.get_element_ty().primitive_bitwidth // 8
+        inside = [(s.data_ptr() <= at) & (at + size <= s.data_ptr() + s.nbytes()) for s in storages]
         assert np.any(inside, axis=0).all(), "out of bounds"
 
-    def launch(self, *tensors, real=GridExecutor.__call__, **options):
-        launched[:] = tensors
-        return real(self, *tensors, **options)
-
     def load(self, pointers, mask, *rest, real=InterpreterBuilder.create_masked_load):
-        check(pointers, mask, launched[:-1])
+        check(pointers, mask)
         return real(self, pointers, mask, *rest)
 
     def store(self, pointers, value, mask, *rest, real=InterpreterBuilder.create_masked_store):
-        check(pointers, mask, launched[-1:])
+        check(pointers, mask)
         return real(self, pointers, value, mask, *rest)
 
     with (
-        mock.patch.object(GridExecutor, "__call__", launch),
+        Watch(),
         mock.patch.multiple(InterpreterBuilder, create_masked_load=load, create_masked_store=store),
     ):
         yield

@@ -8,7 +8,7 @@ import torch
 
 import torchxb
 from oracle import assert_same_bits
-from torchxb_kernels.device import torch_rle
+from torchxb_kernels.device import Kernels, torch_backend
 from toys import sprite_stacks
 
 FRAMES = sprite_stacks(6, (20, 20))
@@ -48,7 +48,7 @@ def test_each_codec_has_its_decoder_on_cuda(machine, backend, codec, expected):
 
 
 def test_without_the_extras_auto_takes_what_is_there(machine, monkeypatch):
-    uninstall(monkeypatch, "triton", "triton_rle")
+    uninstall(monkeypatch, "triton", "triton_backend")
     uninstall(monkeypatch, "nvidia", "nvcomp")
     assert decoded_by(device="cuda", codec="rle") == "native"
     assert decoded_by(device="cuda", codec="rle", storage="device") == "torch"
@@ -61,16 +61,16 @@ def test_rocm_has_triton_and_no_nvcomp(machine, monkeypatch):
     assert decoded_by(device="cuda", codec="lz4") == "native"
 
 
-def crashes(jobs, source, out):
+def crashes(section, plan, source, out):
     raise OSError("no C compiler")
 
 
-def does_nothing(jobs, source, out):
+def does_nothing(section, plan, source, out):
     pass
 
 
-def flips_a_bit(jobs, source, out):
-    torch_rle.decode(jobs, source, out)
+def flips_a_bit(section, plan, source, out):
+    torch_backend.decode(section, plan, source, out)
     out[-1:].bitwise_xor_(1)
 
 
@@ -79,7 +79,7 @@ FAULTS = [(crashes, "no C compiler"), (does_nothing, "wrong bytes"), (flips_a_bi
 
 @pytest.mark.parametrize(("decode", "reason"), FAULTS)
 def test_auto_warns_once_of_a_faulty_back_end_and_stays_exact(machine, monkeypatch, decode, reason):
-    monkeypatch.setattr("torchxb_kernels.device.triton_rle.decode", decode)
+    monkeypatch.setattr("torchxb_kernels.device.triton_backend.prepare", lambda _: Kernels(decode))
     with pytest.warns(RuntimeWarning, match=f"triton.*{reason}.*host decodes") as caught:
         assert [decoded_by(device="cuda", codec="rle") for _ in range(2)] == ["native"] * 2
     assert len(caught) == 1
@@ -87,7 +87,7 @@ def test_auto_warns_once_of_a_faulty_back_end_and_stays_exact(machine, monkeypat
 
 @pytest.mark.parametrize(("decode", "reason"), FAULTS)
 def test_a_faulty_back_end_that_is_named_raises_at_once(machine, monkeypatch, decode, reason):
-    monkeypatch.setattr("torchxb_kernels.device.triton_rle.decode", decode)
+    monkeypatch.setattr("torchxb_kernels.device.triton_backend.prepare", lambda _: Kernels(decode))
     with pytest.raises(RuntimeError, match=f"backend='triton' cannot run on cuda:0.*{reason}"):
         torchxb.TensorBuffer(6, device="cuda", backend="triton")
 
@@ -103,7 +103,10 @@ def test_a_shader_that_does_not_compile_leaves_the_host_to_decode(machine, monke
 
 @pytest.mark.parametrize(
     ("backend", "library", "module", "extra"),
-    [("triton", "triton", "triton_rle", "triton"), ("nvcomp", "nvidia", "nvcomp", "nvcomp-cu12")],
+    [
+        ("triton", "triton", "triton_backend", "triton"),
+        ("nvcomp", "nvidia", "nvcomp", "nvcomp-cu12"),
+    ],
 )
 def test_a_missing_extra_is_named(machine, monkeypatch, backend, library, module, extra):
     uninstall(monkeypatch, library, module)

@@ -7,11 +7,11 @@ import torch
 
 import torchxb
 from stand_ins import METAL_SHIM
-from torchxb_kernels.device import metal_rle
+from torchxb_kernels.device import metal
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("linux")]
 
-SOURCE = metal_rle.SOURCE.read_text(encoding="utf-8")
+SOURCE = metal.SOURCE.read_text(encoding="utf-8")
 _NO_GENERIC_SPACE = "-__opencl_c_generic_address_space,-__opencl_c_pipes,-__opencl_c_device_enqueue"
 
 
@@ -23,11 +23,11 @@ def planted(right, wrong):
 @pytest.mark.parametrize(
     ("sanitizer", "right", "wrong", "report"),
     [
-        ("address,undefined", "place < size;", "place <= size;", "AddressSanitizer|runtime error"),
+        ("address,undefined", "at < size;", "at <= size;", "AddressSanitizer|runtime error"),
         (
             "thread",
-            "&delta);\n    threadgroup_barrier(mem_flags::mem_threadgroup);",
-            "&delta);",
+            "(tile + 1);\n    }\n    threadgroup_barrier(mem_flags::mem_threadgroup);",
+            "(tile + 1);\n    }",
             "data race",
         ),
     ],

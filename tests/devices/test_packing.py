@@ -1,6 +1,7 @@
 """The packed batch: C and NumPy make the same one, and it needs nothing but itself."""
 
 import pickle
+from itertools import product
 
 import numpy as np
 import pytest
@@ -14,14 +15,14 @@ from torchxb._core.field import FieldSpec
 from torchxb._core.options import Options
 from torchxb._delivery.packed import pack, unpack
 from torchxb._store.store import Store
-from torchxb_kernels.device import TILED
-from torchxb_kernels.format import Kind
+from torchxb_kernels.format import DIGEST, Kind
 from torchxb_kernels.native import packer as native
-from torchxb_kernels.plan import FIRST_OFFSET, TileJob, kind_bits
+from torchxb_kernels.plan import FIRST_OFFSET, MOST_PLACES, PixelJob, Source, TileJob, kind_bits
 from torchxb_kernels.reference import packer as reference
+from torchxb_kernels.reference.records import read_record, read_stack
 
 CPU = torch.device("cpu")
-KINDS = [kind_bits(*kinds) for kinds in ((), TILED, (Kind.LZ4, Kind.ZSTD), Kind)]
+KINDS = [kind_bits(*names.split()) for names in ("", "rle", "lz4 zstd", "rle pixel lz4 zstd gzip")]
 
 
 def new_store(backend="native"):
@@ -36,17 +37,40 @@ def picked(column, rows):
 def test_c_and_numpy_gather_and_plan_alike(case):
     column = stored(case, new_store())
     table, refs = column._field.pages.table, np.append(np.tile(column._refs[::-1], 2), 0)
-    places = np.arange(len(table.entries)) << 33
-    outs = np.arange(len(refs)) * table.item_bytes + (1 << 32)
-    for kinds in KINDS:
-        results = []
+    small, addresses = np.arange(5, dtype=np.float32), table.entries[:, 1].copy()
+    ways = [(np.arange(len(addresses)) << 33, True), (addresses, False), (None, False)]
+    for kinds, (places, is_resident), origin in product(KINDS, ways, [0, 1 << 20]):
+        results, sources = [], [Source(table, [0, 2], places, is_resident)]
         for packer in native, reference:
-            page = np.full(1 << 18, 0xA5, np.uint8)
+            page, outs = np.full(1 << 18, 0xA5, np.uint8), [1 << 32, 1 << 21, 1 << 34]
             gathered, end = packer.gather(table, refs, kinds, expand, page, 77)
-            plan = packer.plan(table, refs, kinds, places, outs, page, end)
+            plan = packer.plan(
+                [refs, small, refs[:2]], None, sources, outs, kinds, origin, page, end
+            )
             assert plan.end <= len(page)
-            results.append([gathered, end, page[: plan.end], plan])
+            results.append([gathered, end, page[: plan.end], repr(tuple(map(plain, plan)))])
         assert_same_bits(*results)
+
+
+def plain(value):
+    return [plain(part) for part in value] if isinstance(value, (list, tuple)) else int(value)
+
+
+def planned(column, refs=None):
+    """A column's plan with every record staged, and the page that holds it."""
+    page, sources = (
+        np.zeros(1 << 20, np.uint8),
+        [Source(column._field.pages.table, [0], None, False)],
+    )
+    refs = column._refs if refs is None else refs
+    return native.plan([refs], None, sources, [0], KINDS[-1], 0, page, FIRST_OFFSET), page
+
+
+def jobs_of(column, kind, refs=None):
+    job, (plan, page) = PixelJob if kind == Kind.PIXEL_KEY else TileJob, planned(column, refs)
+    for section in (section for section in plan.sections if section.kind == kind):
+        rows = np.ndarray((section.jobs, len(job._fields)), np.int64, page, section.start)
+        yield from ((job(*row), page) for row in rows.tolist())
 
 
 @pytest.mark.parametrize("packer", [native, reference])
@@ -66,28 +90,63 @@ def test_a_page_that_is_too_small_is_not_overrun_and_the_right_size_is_named(pac
 @pytest.mark.parametrize("packer", [native, reference])
 def test_a_reference_that_leads_nowhere_is_refused(packer):
     table = stored("atari", new_store())._field.pages.table
-    refs, places = np.array([1 << 40]), np.zeros(len(table.entries), np.int64)
+    refs, sources = np.array([1 << 40]), [Source(table, [0], None, False)]
     with pytest.raises(ValueError, match="damaged"):
         packer.gather(table, refs, 0, expand, np.zeros(999, np.uint8), FIRST_OFFSET)
     with pytest.raises(ValueError, match="damaged"):
-        packer.plan(table, refs, 0, places, refs, np.zeros(999, np.uint8), FIRST_OFFSET)
+        packer.plan([refs], None, sources, [0], 0, 0, np.zeros(999, np.uint8), FIRST_OFFSET)
 
 
 def test_the_cases_have_every_sort_of_tile():
     sorts = set()
     for case in CASES:
-        column = stored(case, new_store())
-        table = column._field.pages.table
-        places = np.zeros(len(table.entries), np.int64)
-        page = np.zeros(1 << 16, np.uint8)
-        tiles = native.plan(table, column._refs, KINDS[-1], places, column._refs, page, 1).tiles
-        shape = tiles.jobs, len(TileJob._fields)
-        for row in np.ndarray(shape, np.int64, page, tiles.start).tolist():
-            job = TileJob(*row)
+        for job, _ in jobs_of(stored(case, new_store()), Kind.KEY):
             sorts.add(
-                (*map(bool, (job.raw, job.key, job.delta, job.start)), job.stride > job.chunk)
+                (*map(bool, (job.raw, job.key, job.first_delta, job.start)), job.stride > job.chunk)
             )
     assert len(sorts - {(False, False, False, True, True)}) == 5 * 2 * 2 - 1
+
+
+def test_the_cases_have_every_form_of_pixel_tile_in_keys_and_in_deltas():
+    forms = set()
+    for case in CASES:
+        for job, page in jobs_of(stored(case, new_store()), Kind.PIXEL_KEY):
+            for link, at in enumerate(job[-3:]):
+                forms.add(
+                    (
+                        link > 0,
+                        {0: "colours", 255: "residuals"}.get(page[at], "indices")
+                        if at
+                        else "empty",
+                    )
+                )
+    assert forms >= {
+        *product([False, True], ["indices", "residuals"]),
+        (True, "colours"),
+        (True, "empty"),
+    }
+
+
+def test_a_frame_is_decoded_once_for_all_its_places():
+    column = stored("atari", new_store())
+    counts = [job.place_count for job, _ in jobs_of(column, Kind.KEY) if job.key]
+    assert sorted(counts) == [1, 2, 3, 3]
+    many = [job.place_count for job, _ in jobs_of(column, Kind.KEY, column._refs[-1:].repeat(20))]
+    assert sorted(many) == [20 - MOST_PLACES] * 4 + [MOST_PLACES] * 4
+
+
+@pytest.mark.parametrize(("case", "kind"), [("roots", Kind.KEY), ("pixels", Kind.PIXEL_KEY)])
+def test_the_copies_of_a_root_travel_once(case, kind):
+    column = stored(case, new_store())
+    first_and_copy = column._refs[[0, 6 - CASES[case].stack + 1]]
+    jobs = [job for job, _ in jobs_of(column, kind, first_and_copy) if not job.start]
+    assert jobs[0].key == jobs[-1].key != 0
+    table, page = column._field.pages.table, np.zeros(1 << 18, np.uint8)
+    _, end = native.gather(table, first_and_copy, KINDS[-1], expand, page, FIRST_OFFSET)
+    digest = read_record(
+        table, read_stack(table, column._refs[0]).records[0], column[0].size // CASES[case].stack
+    ).digest
+    assert page[:end].tobytes().count(DIGEST.pack(digest)) == 1
 
 
 def test_each_record_is_packed_once_even_among_thousands():

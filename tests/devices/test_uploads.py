@@ -1,19 +1,22 @@
 """What crosses the bus and who waits for it, counted on the simulated machine."""
 
 import ctypes
+import gc
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from stable_baselines3.common.vec_env import VecNormalize
 
+import simulation
 import torchxb
 from benchmark_devices import SMALL_RECORDING
 from harness.workload import Playback, stacked
 from harness.workload import transitions as played
 from oracle import assert_same_bits
 from torchxb._core import lock as _lock
-from torchxb._delivery.device import link
+from torchxb._delivery.device import choice, link, pinning
 from torchxb.sb3 import ReplayBuffer, RolloutBuffer
 from toys import noise, sprite_stacks, toy_env, transitions
 from twins import add_each, filled, rollout_step
@@ -75,7 +78,8 @@ def test_a_library_codec_is_one_launch_on_the_current_stream(
 
 
 def test_a_prioritised_sample_is_one_upload_with_its_weights(machine):
-    counted(machine, torchxb.PrioritizedSampler(tensor_buffer(sprite_stacks(5))).sample, 4)
+    sampler = torchxb.PrioritizedSampler(tensor_buffer(sprite_stacks(5)))
+    counted(machine, sampler.sample, 4)
     assert (len(machine.uploads), machine.syncs) == (1, 0)
 
 
@@ -113,7 +117,7 @@ def test_device_storage_levels_off_as_the_ring_wraps(machine):
     for lap in range(12):
         buffer.extend(frames := noise(40, 100, 100, seed=lap))
         assert_same_bits(buffer[:].cpu().numpy(), frames)
-        (mirror,) = buffer._store.delivery._route._mirrors.values()
+        (mirror,) = buffer._ring.table.store.delivery._route._mirrors.values()
         sizes.append(len(mirror.bytes))
     assert sizes[-1] == sizes[4] < 5 * frames.nbytes
 
@@ -141,7 +145,7 @@ def test_resident_pages_follow_a_change_of_stream(machine):
     machine.streams[0] = second
     buffer.sample(2)
     assert second.waited_for == [first]
-    assert machine.recorded_streams == [second]
+    assert machine.recorded_streams == [second] * 2  # the mirror and the landing tensor
 
 
 def test_staging_waits_for_a_device_that_lags(machine):
@@ -160,6 +164,106 @@ def test_the_machine_notices_staging_that_is_reused_early(machine, monkeypatch):
         buffer.sample(8)
     with pytest.raises(AssertionError, match="overwritten while in flight"):
         machine.catch_up()
+    machine.streams[0].in_flight.clear()
+
+
+def test_pinned_pages_are_read_in_place_and_pageable_ones_are_staged(machine, tmp_path):
+    buffer = tensor_buffer(frames := noise(80, 100, 100), 200)
+    counted(machine, buffer.sample, 8)
+    assert machine.fetches == 1
+    assert buffer._ring.table.store.delivery._route._link._ring[-1].used < frames[0].nbytes
+
+    buffer.save(tmp_path / "buffer")
+    loaded = torchxb.TensorBuffer.load(tmp_path / "buffer", CUDA)
+    assert_same_bits(counted(machine, loaded.__getitem__, slice(80)).cpu().numpy(), frames)
+    assert machine.fetches == 0
+    loaded.extend(frames[::-1])  # its new pages are pinned, so a batch comes both ways
+    both = counted(machine, loaded.__getitem__, slice(160)).cpu().numpy()
+    assert_same_bits(both, np.concatenate([frames, frames[::-1]]))
+    assert (machine.fetches, len(machine.uploads)) == (1, 1)
+
+
+def test_pages_that_the_runtime_gives_no_address_for_are_staged(machine, monkeypatch):
+    monkeypatch.setattr(pinning, "device_address", lambda address: None)
+    buffer = tensor_buffer(frames := sprite_stacks(5))
+    assert_same_bits(counted(machine, buffer.__getitem__, slice(5)).cpu().numpy(), frames)
+    assert (machine.fetches, machine.triton_launches) == (0, 1)
+
+
+def test_a_fetch_that_fails_its_self_check_warns_and_leaves_the_staged_way(machine, monkeypatch):
+    fetch = simulation._Launcher._fetch
+    monkeypatch.setattr(simulation._Launcher, "_fetch", lambda *a: fetch(*a) or 1 / 0)
+    buffer = tensor_buffer(frames := sprite_stacks(5))
+    with pytest.warns(RuntimeWarning, match="cannot read pinned pages.*ZeroDivisionError"):
+        assert_same_bits(counted(machine, buffer.__getitem__, slice(5)).cpu().numpy(), frames)
+    assert (machine.fetches, machine.triton_launches) == (0, 1)
+
+
+def lap_while_a_read_is_in_flight(machine, buffer):
+    counted(machine, buffer.sample, 30)
+    for lap in range(3):
+        buffer.extend(noise(80, 100, 100, seed=lap))
+    machine.catch_up()
+
+
+def test_a_page_outlives_the_reads_in_flight_and_no_longer(machine):
+    buffer = tensor_buffer(noise(80, 100, 100))
+    lap_while_a_read_is_in_flight(machine, buffer)
+    assert machine.syncs == 0
+    buffer.sample(1)
+    assert len(machine.pinned) <= len(pages_of(buffer)) + link.MOST_IN_FLIGHT + 2
+
+
+def test_the_machine_notices_a_page_that_is_freed_early(machine, monkeypatch):
+    buffer = tensor_buffer(noise(80, 100, 100))
+    monkeypatch.setattr(simulation.Event, "query", lambda self: True)
+    with pytest.raises(AssertionError, match="while in flight"):
+        lap_while_a_read_is_in_flight(machine, buffer)
+    machine.streams[0].in_flight.clear()
+
+
+def test_a_buffer_that_goes_waits_for_its_reads(machine):
+    buffer = tensor_buffer(noise(80, 100, 100))
+    counted(machine, buffer.sample, 30)
+    del buffer
+    gc.collect()
+    assert machine.syncs == 1
+    assert not machine.streams[0].in_flight
+
+
+def test_ctrl_c_between_a_launch_and_its_event_leaves_staging_guarded(machine, monkeypatch):
+    buffer = tensor_buffer(sprite_stacks(20))
+    counted(machine, buffer.sample, 8)
+    machine.catch_up()
+    interrupted = mock.patch.object(
+        simulation.Stream, "record_event", side_effect=KeyboardInterrupt
+    )
+    with interrupted, pytest.raises(KeyboardInterrupt):
+        buffer.sample(8)
+    buffer.sample(8)
+    machine.catch_up()
+
+
+def test_all_fields_share_one_launch_and_few_torch_calls(machine):
+    frames = sprite_stacks(9)
+    items = {"obs": frames[:-1], "next_obs": frames[1:], "depth": frames[1:, 0].astype(np.float32)}
+    buffer = tensor_buffer(items | {"action": np.arange(8), "reward": np.ones(8, np.float32)})
+    counted(machine, buffer.sample, 4)
+    assert (len(machine.uploads), machine.triton_launches) == (1, 1)
+    # An output for each column. Reading a tensor's address is not an operation.
+    assert [call for call in machine.calls if call != "data_ptr"] == ["new_empty"] * 5
+
+
+def test_auto_builds_a_back_end_only_when_a_batch_needs_it(machine):
+    vectors, pictures = tensor_buffer(np.ones((5, 3))), tensor_buffer(sprite_stacks(5), codec="rle")
+    vectors.sample(2)
+    assert pictures.stats().fields["item"].backend == "triton"
+    assert not choice._problems
+    pictures.sample(2)
+    assert {(name, subject) for name, _, subject in choice._problems} == {
+        ("triton", "rle"),
+        ("triton", "fetch"),
+    }
 
 
 def pages_of(buffer):

@@ -60,7 +60,8 @@ def test_only_gzip_calls_python(codec, calls, walker):
         )
     else:
         field = table.entries, table.shift, table.item_bytes, table.shape
-        _native.decode(field, [refs], [out], False, 3 if walker == "threads" else 1, counting)
+        threads = 3 if walker == "threads" else 1
+        _native.read([refs], None, [(field, [0], [out], False, threads)], counting)
         assert np.array_equal(out, FRAMES)
     assert callers == [threading.get_ident()] * calls
 

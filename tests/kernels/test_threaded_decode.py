@@ -38,8 +38,8 @@ def filled(stacks, codec="auto"):
 
 @pytest.mark.parametrize("codec", ["auto", "rle", "zstd/1"])
 def test_threads_give_the_same_bytes(stacks, threads, codec, monkeypatch):
-    buffer, asked, decode = filled(stacks, codec), [], _native.decode
-    monkeypatch.setattr(_native, "decode", lambda *args: (asked.append(args[4]), decode(*args)))
+    buffer, asked, decode = filled(stacks, codec), [], _native.read
+    monkeypatch.setattr(_native, "read", lambda *args: asked.append(args[2][0][4]) or decode(*args))
     batch = buffer[INDEX]
     assert asked == [threads]
     assert_same_bits(batch["obs"].numpy(), stacks[INDEX])
@@ -66,7 +66,7 @@ def test_a_forked_child_decodes_on_threads_of_its_own(stacks, threads):
 @pytest.mark.parametrize("threads", [5], indirect=True)
 def test_a_slower_codec_gets_threads_for_a_smaller_batch(threads, codec, expected, monkeypatch):
     stacks = sprite_stacks(60)
-    buffer, asked, decode = filled(stacks, codec), [], _native.decode
-    monkeypatch.setattr(_native, "decode", lambda *args: (asked.append(args[4]), decode(*args)))
+    buffer, asked, decode = filled(stacks, codec), [], _native.read
+    monkeypatch.setattr(_native, "read", lambda *args: asked.append(args[2][0][4]) or decode(*args))
     assert_same_bits(buffer[np.arange(30)]["obs"].numpy(), stacks[:30])  # 1.7 MB with next_obs
     assert [max(count, 1) for count in asked] == [expected]

@@ -2,7 +2,7 @@
 
 import importlib
 from functools import cache
-from typing import Literal, TypeAlias, cast, get_args
+from typing import Literal, NamedTuple, TypeAlias, cast, get_args
 
 from torchxb._core.errors import warn_once
 from torchxb_kernels import reference
@@ -12,12 +12,21 @@ from torchxb_kernels.plan import Packer
 Backend: TypeAlias = Literal["auto", "native", "numpy", "torch", "triton", "nvcomp", "metal"]
 BACKENDS: tuple[Backend, ...] = get_args(Backend)
 
-# Each device back end's module in torchxb_kernels.device, and how to install its library.
+
+class DeviceBackend(NamedTuple):
+    module: str  # in torchxb_kernels.device
+    codecs: tuple[str, ...]  # whoever decodes rle also copies raw frames
+    install: str = ""  # how to get its library
+
+
+_TILED = ("rle", "pixel")
 DEVICE_BACKENDS = {
-    "torch": ("torch_rle", ""),
-    "triton": ("triton_rle", "pip install 'torchxb[triton]'"),
-    "nvcomp": ("nvcomp", "pip install 'torchxb[nvcomp-cu12]', or -cu13 for CUDA 13"),
-    "metal": ("metal_rle", ""),
+    "torch": DeviceBackend("torch_backend", _TILED),
+    "triton": DeviceBackend("triton_backend", _TILED, "pip install 'torchxb[triton]'"),
+    "nvcomp": DeviceBackend(
+        "nvcomp", ("lz4", "zstd"), "pip install 'torchxb[nvcomp-cu12]', or -cu13 for CUDA 13"
+    ),
+    "metal": DeviceBackend("metal", _TILED),
 }
 
 _HOW_TO_BUILD = "install a C compiler and Python's headers, then reinstall torchxb"

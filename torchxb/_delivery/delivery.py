@@ -1,20 +1,24 @@
-"""Turns a batch that was taken from a store into tensors on a device."""
+"""Turns rows of a store's columns into tensors on a device."""
+
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from torchxb._core.array import Column
 from torchxb._core.backends import DEVICE_BACKENDS, BackendUnavailableError
-from torchxb._core.codecs import Codec
 from torchxb._core.errors import warn_once
 from torchxb._core.field import Field
 from torchxb._core.lock import Guard
 from torchxb._core.options import Options
-from torchxb._delivery.device.choice import choose, resolved
-from torchxb._delivery.device.link import Link, Pinner
+from torchxb._delivery.device.choice import Choice, resolved
+from torchxb._delivery.device.link import Link
+from torchxb._delivery.device.pinning import Pinner
 from torchxb._delivery.device.route import Route
 from torchxb._delivery.outputs import Outputs
+from torchxb._delivery.selecting import is_regular, take
+from torchxb_kernels.interface import HostKernels
+from torchxb_kernels.selection import Index
 
 
 class Delivery:
@@ -24,72 +28,81 @@ class Delivery:
         self,
         options: Options,
         device: torch.device | None,
-        outputs: Outputs,
+        kernels: HostKernels,
         guard: Guard,
         in_epochs: bool,
     ) -> None:
         """With no `device`, as after loading, nothing is probed or pinned before a sample."""
         self._options = options
-        self._outputs = outputs
+        self._kernels = kernels
+        self.outputs = Outputs(kernels)
         self._guard = guard
         self._in_epochs = in_epochs
         self._pinner = Pinner(device, is_wanted=options.pin_memory is not False)
-        self._device: torch.device | None = None  # the one that `_route` leads to
-        self._route: Route | None = None  # None if the host decodes for itself
-        self._host: torch.device | None = None  # then the very object that was last passed
+        self._device: torch.device | None = None  # the one that the next two are for
+        self._choice: Choice | None = None
+        self._route: Route | None = None  # None if the batch stays on the host
+        self._last_asked: torch.device | None = None  # compared by identity, to skip the lookup
         if device is not None and options.backend in DEVICE_BACKENDS:
-            choose(options.backend, resolved(device))
+            Choice(options.backend, resolved(device), is_resident=False)
 
     def allocate_page(self, size: int) -> NDArray[np.uint8]:
         page = self._pinner.allocate(size)
         self._guard.has_pinned_pages |= page.base is not None
         return page
 
-    def backend(self, field: Field, device: torch.device, codecs: str | None = None) -> str:
+    def backend(self, field: Field, device: torch.device, codecs: str) -> str:
         """The names of whoever decodes this field, whose `codecs` are joined by "+"."""
-        host = field.kernels.NAME
+        host = self._kernels.NAME
         try:
-            route = self._route_to(device)
+            route = self.route_to(device)
         except (AssertionError, ImportError, RuntimeError):  # as torch says that a device is absent
             return host
-        if route is None or not route.takes(field):
+        if route is None or self._choice is None or route.narrows(field.spec.dtype):
             return host
-        kinds = [Codec(codec).kind for codec in (codecs or field.codec.label).split("+")]
-        names = [route.decoders[kind].name if kind in route.decoders else host for kind in kinds]
-        return "+".join(dict.fromkeys(names))
+        names = (self._choice.expected(codec.partition("/")[0]) for codec in codecs.split("+"))
+        return "+".join(dict.fromkeys(name or host for name in names))
 
-    def tensors(self, batch: list[Column], device: torch.device) -> list[torch.Tensor]:
-        if device is self._host:
-            return self._outputs.tensors(batch)
-        route = self._route_to(device)
-        if route is not None:
-            return route.tensors(batch)
-        self._host = device
-        return self._outputs.tensors(batch)
+    def take(self, columns: list[Any], index: Index) -> list[Any]:
+        """Each `column[index]`, in a new array. A compressed column stays compressed."""
+        return take(self._kernels, columns, index)
 
-    def _route_to(self, device: torch.device) -> Route | None:
-        device = resolved(device)
-        if device != self._device:
-            route = self._new_route(device)
-            self._pinner.device = device
-            self._device, self._route, self._host = device, route, None
+    def tensors(
+        self, columns: list[Any], index: Index | None, device: torch.device
+    ) -> list[torch.Tensor]:
+        """Each `column[index]`, on a device. With no index, the columns are the batch."""
+        if index and not is_regular(index):
+            columns, index = self.take(columns, index), None
+        route = self._route if device is self._last_asked else self.route_to(device)
+        return (route or self.outputs).tensors(columns, index)
+
+    def route_to(self, device: torch.device) -> Route | None:
+        """None if batches for that device are simply decoded on the host."""
+        target, self._last_asked = resolved(device), None
+        if target != self._device:
+            torch.empty(0, device=target)  # an absent device is not a back end's fault
+            choice, route = self._choose(target), None
+            if target.type != "cpu" or choice.has_backends:
+                link, is_resident = Link(target, self._pinner), self._options.storage == "device"
+                route = Route(link, self._kernels, choice, is_resident, self._in_epochs)
+            self._pinner.move_to(target)
+            self._device, self._choice, self._route = target, choice, route
+        self._last_asked = device if target is device else None  # a bare "cuda" may move
         return self._route
 
-    def _new_route(self, device: torch.device) -> Route | None:
-        torch.empty(0, device=device)  # an absent device is not a back end's fault
+    def _choose(self, device: torch.device) -> Choice:
+        """Warns of each option that this device cannot honour, as after loading."""
         options, unmet = self._options, []
         is_resident = options.storage == "device"
         try:
-            decoders = choose(options.backend, device, is_resident)
+            choice = Choice(options.backend, device, is_resident)
         except BackendUnavailableError as error:
             unmet.append(str(error))
-            decoders = choose("auto", device, is_resident)
-        if is_resident and not decoders and device.type != "cpu":
+            choice = Choice("auto", device, is_resident)
+        if is_resident and not choice.has_backends and device.type != "cpu":
             unmet.append(f"storage='device' needs a back end that decodes on {device}")
         if options.pin_memory and device.type != "cuda":
             unmet.append(f"pin_memory=True is for CUDA, not for {device}")
         if unmet:
             warn_once(f"This buffer takes the default instead, since {'; '.join(unmet)}.")
-        if device.type == "cpu" and not decoders:
-            return None
-        return Route(Link(device, self._pinner), decoders, is_resident, self._in_epochs)
+        return choice

@@ -14,79 +14,89 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchxb._core.array import Column, by_field
+from torchxb._core.array import CompressedArray
+from torchxb._core.codecs import expand
 from torchxb_kernels.interface import Array, HostKernels
+from torchxb_kernels.selection import Decoding, Index
 
 _ALIGNMENT = 64
-# Smaller blocks are recycled by malloc anyway; larger ones are too much to keep around.
-_POOLED_BYTES = range(1 << 17, 1 << 29)
+_LEAST_POOLED_BYTES = 1 << 17  # malloc recycles smaller blocks by itself
+_MOST_POOL_BYTES = 1 << 28  # in all; what would pass this is freed as soon as it is unused
 _REQUESTS_BEFORE_DROPPING = 32
 
 
 @dataclass
 class _Block:
     memory: mmap.mmap
-    lease: weakref.ref[Array]
+    user: weakref.ref[Array]
     last_request: int
 
 
 class Outputs:
-    """Lends large blocks again, because faulting in fresh ones costs more than decoding.
+    """A pool of large blocks for outputs, because faulting in fresh ones costs more than decoding.
 
-    Every view of a lent array and every tensor on it keeps that array alive, so its block is free
+    Every view of an output and every tensor on it keeps that array alive, so its block is free
     exactly when the array is gone.
     """
 
     def __init__(self, kernels: HostKernels) -> None:
-        self._is_aligned = kernels.is_aligned
+        self._read, self._is_aligned = kernels.read, kernels.is_aligned
         self._blocks: list[_Block] = []
         self._requests = 0
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         size = math.prod(shape) * dtype.itemsize
-        if size in _POOLED_BYTES:
-            return self._lend(shape, dtype, size)
+        self._requests = now = self._requests + 1
+        if now % _REQUESTS_BEFORE_DROPPING == 0:
+            self._blocks = [
+                b for b in self._blocks if now - b.last_request < _REQUESTS_BEFORE_DROPPING
+            ]
+        if size >= _LEAST_POOLED_BYTES:
+            return self._pooled(shape, dtype, size)
         memory = np.empty(size + _ALIGNMENT, np.uint8)
         return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
 
-    def decode(self, batch: list[Any]) -> list[Array]:
-        """The batch with its compressed columns decoded."""
-        arrays = batch.copy()
-        for field, members in by_field(batch).items():
-            shape, dtype = field.spec.shape, field.spec.dtype
-            refs, outs = [], []
-            for c in members:
-                refs.append(batch[c]._refs)
-                arrays[c] = self.empty(refs[-1].shape + shape, dtype)
-                outs.append(arrays[c])
-            field.decode(refs, outs)
-        return arrays
+    def decode(self, columns: list[Any], index: Index | None = None) -> list[Array]:
+        """Each `column[index]`, decoded. With no index, the columns are the batch."""
+        stored, decodings = columns.copy(), list[Decoding]()
+        unpaired: dict[object, Decoding] = {}  # two columns of a field decode their frames once
+        for c, column in enumerate(columns):
+            if type(column) is CompressedArray:
+                field, stored[c] = column._field, column._refs
+                rows = index[0].shape + stored[c].shape[len(index) :] if index else stored[c].shape
+                out = self.empty(rows + field.spec.shape, field.spec.dtype)
+                first = unpaired.pop(field, None)
+                if first and first[2][0].size == out.size:
+                    first[1].append(c)
+                    first[2].append(out)
+                else:
+                    unpaired[field] = field.pages.table, [c], [out]
+                    decodings.append(unpaired[field])
+        return self._read(stored, index, decodings, expand)
 
-    def tensors(self, batch: list[Column]) -> list[torch.Tensor]:
-        """The batch as tensors on the host, which take its arrays over where they can."""
-        is_aligned = self._is_aligned
-        return [torch.from_numpy(a if is_aligned(a) else self._copy(a)) for a in self.decode(batch)]
+    def tensors(self, columns: list[Any], index: Index | None) -> list[torch.Tensor]:
+        """The same as tensors on the host, which take the arrays over where they can."""
+        arrays, is_aligned = self.decode(columns, index), self._is_aligned
+        if not all(map(is_aligned, arrays)):
+            arrays = [array if is_aligned(array) else self._copy(array) for array in arrays]
+        return list(map(torch.from_numpy, arrays))
 
     def _copy(self, array: Array) -> Array:
         copy = self.empty(array.shape, array.dtype)
         copy[...] = array
         return copy
 
-    def _lend(self, shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> Array:
-        self._requests = now = self._requests + 1
-        if now % _REQUESTS_BEFORE_DROPPING == 0:
-            self._blocks = [
-                b for b in self._blocks if now - b.last_request < _REQUESTS_BEFORE_DROPPING
-            ]
+    def _pooled(self, shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> Array:
         for block in self._blocks:
-            if size <= len(block.memory) < 2 * size and block.lease() is None:
+            if size <= len(block.memory) < 2 * size and block.user() is None:
                 array: Array = np.ndarray(shape, dtype, block.memory)
-                block.lease, block.last_request = weakref.ref(array), now
+                block.user, block.last_request = weakref.ref(array), self._requests
                 return array
         try:
             memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)  # private, so safe across a fork
-        except OSError as error:
+        except (OSError, OverflowError) as error:
             raise MemoryError(f"cannot allocate {size:,} bytes for a batch: {error}") from None
         array = np.ndarray(shape, dtype, memory)
-        self._blocks.append(_Block(memory, weakref.ref(array), now))
+        if size + sum(len(block.memory) for block in self._blocks) <= _MOST_POOL_BYTES:
+            self._blocks.append(_Block(memory, weakref.ref(array), self._requests))
         return array

@@ -16,9 +16,9 @@ from torchxb._core.pages import Geometry
 from torchxb_kernels.format import Kind
 from torchxb_kernels.interface import Array, HostKernels, Refs
 from torchxb_kernels.page_table import PageTable
-from torchxb_kernels.plan import ALIGNMENT, FIRST_OFFSET, GATHERED_SHIFT, Packer, kind_bits
+from torchxb_kernels.plan import ALIGNMENT, FIRST_OFFSET, GATHERED_SHIFT, Packer
 
-_EVERY_KIND = kind_bits(*Kind)
+_EVERY_KIND = (1 << len(Kind)) - 1
 
 
 class Arena:
@@ -48,10 +48,10 @@ class Arena:
         """Copies in all that `refs` lead to, and returns their references in here."""
         while True:
             gathered, end = packer.gather(table, refs, kinds, expand, self.bytes, self.used)
-            if self._extends_to(end):
+            if self.extends_to(end):
                 return gathered
 
-    def _extends_to(self, end: int) -> bool:
+    def extends_to(self, end: int) -> bool:
         """Takes in what a packer wrote, or if that did not fit, makes room for another try."""
         if end > len(self.bytes):
             self._grow(end)
@@ -84,7 +84,7 @@ class Packed(NamedTuple):
     columns: list[Stored]
 
 
-class UnpackedField(Field):
+class GatheredField(Field):
     """Has gathered pages in place of its own, and is never written."""
 
     def __init__(
@@ -145,7 +145,7 @@ def unpack(
         name, shape, dtype = item
         if name not in fields:
             spec = FieldSpec(name, shape, np.dtype(dtype), capacity=0, streams=1)
-            fields[name] = UnpackedField(spec, kernels, [packed.data for packed in packs])
+            fields[name] = GatheredField(spec, kernels, [packed.data for packed in packs])
         batch.append(CompressedArray(fields[name], rows))
     return batch
 

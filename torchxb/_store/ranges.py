@@ -10,11 +10,17 @@ it is set calls itself again inside a range:
 
 import threading
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
-from torch.autograd import profiler
+import torch
 
 __all__ = ["ADD", "DECODE", "GATHER", "profiler"]
+
+# The flag is private to torch. If a release renames it, ranges are always opened, which is slower.
+profiler: Any = torch.autograd.profiler
+if not hasattr(profiler, "_is_profiler_enabled"):
+    profiler = SimpleNamespace(_is_profiler_enabled=True)
 
 _Result = TypeVar("_Result")
 
@@ -27,7 +33,7 @@ class Range(threading.local):
     def around(self, function: Callable[..., _Result], *arguments: Any) -> _Result:
         try:
             self.is_closed = False
-            with profiler.record_function(self.name):
+            with torch.profiler.record_function(self.name):
                 return function(*arguments)
         finally:
             self.is_closed = True

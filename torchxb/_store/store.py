@@ -4,7 +4,7 @@ A front keeps its data in columns, which it may hand out or replace as it likes:
 fields and compressed arrays for large ones. The store makes them, writes rows to several at once,
 and gathers batches from them. It knows nothing of cursors, episodes or SB3.
 
-A sample is `take`, which picks items and decodes nothing, and then `tensors`.
+A usual sample is one call of `tensors`. A front that works on the values first calls `take`.
 """
 
 import operator
@@ -28,11 +28,11 @@ from torchxb._core.pages import MAX_ITEM_BYTES, Geometry
 from torchxb._core.stats import FieldStats, Stats, format_bytes
 from torchxb._core.values import conform, reshaped
 from torchxb._delivery.delivery import Delivery
-from torchxb._delivery.outputs import Outputs
 from torchxb._store.budget import Budget
 from torchxb._store.ranges import ADD, DECODE, GATHER, profiler
 from torchxb._store.transfer import Receiver
 from torchxb_kernels.interface import Array, Assignment, Block, Refs, Rows
+from torchxb_kernels.selection import Index
 
 _COMPRESS_FROM_BYTES = 256  # below this an item needs a fast gather, not a codec
 # `auto` only shares vectors of floats. On Humanoid's, rle saves a fifth and doubles the time.
@@ -77,8 +77,8 @@ class Store:
         self.options = options
         self.kernels = host_kernels(options.backend)
         self.guard = Guard()
-        self.outputs = Outputs(self.kernels)
-        self.delivery = Delivery(options, device, self.outputs, self.guard, in_epochs)
+        self.delivery = Delivery(options, device, self.kernels, self.guard, in_epochs)
+        self.outputs = self.delivery.outputs
         self.draw = self.kernels.draw  # `RandomState(bits).randint(0, bound, count)`
         self._receivers: dict[Field, Receiver] = {}
         self._budget = Budget(options.byte_limit)
@@ -221,27 +221,14 @@ class Store:
         for field, _, replaced in encoded:
             field.pages.release(replaced)
 
-    def take(self, columns: list[Any], index: tuple[Any, ...]) -> list[Any]:
+    def take(self, columns: list[Any], index: Sequence[Any]) -> list[Any]:
         """`column[index]` for each column, in fresh arrays. Indexes whole items only.
 
         Compressed columns stay compressed, and are good only for as long as the lock is held.
         """
         if profiler._is_profiler_enabled and GATHER.is_closed:
             return GATHER.around(self.take, columns, index)
-        arrays = columns
-        if self._fields:  # `stored_array`, without a call for each column
-            arrays = [c._refs if type(c) is CompressedArray else c for c in columns]
-        batch: list[Any] | None = self.kernels.take(arrays, index)
-        if batch is None:
-            try:
-                batch = [np.array(array[index], order="C") for array in arrays]
-            except IndexError as error:
-                raise IndexError(f"{error}: use whole numbers below {len(arrays[0])}") from None
-        if self._fields:
-            for c, column in enumerate(columns):
-                if type(column) is CompressedArray:
-                    batch[c] = CompressedArray(column._field, batch[c])
-        return batch
+        return self.delivery.take(columns, [*index])
 
     def decode(self, batch: list[Column]) -> list[Array]:
         """What was taken, as arrays on the host."""
@@ -249,16 +236,17 @@ class Store:
             return DECODE.around(self.decode, batch)
         return self.outputs.decode(batch)
 
-    def tensors(self, batch: list[Column], device: torch.device) -> list[torch.Tensor]:
-        """What was taken, and any other fresh arrays, as contiguous tensors on `device`."""
-        if profiler._is_profiler_enabled and DECODE.is_closed:
-            return DECODE.around(self.tensors, batch, device)
-        return self.delivery.tensors(batch, device)
+    def tensors(
+        self, columns: list[Any], device: torch.device, index: Index | None = None
+    ) -> list[torch.Tensor]:
+        """Each `column[index]` as a contiguous tensor on `device`, in one native call.
 
-    def mask_out(self, values: Array, flags: Array) -> None:
-        """`values *= 1 - flags`, in place."""
-        if not self.kernels.mask_out(values, flags):
-            values *= 1 - flags
+        With no index, the columns are what was taken, and any other fresh arrays.
+        """
+        if profiler._is_profiler_enabled and DECODE.is_closed:
+            batch = self.take(columns, index) if index else columns  # for a range of its own
+            return DECODE.around(self.tensors, batch, device)
+        return self.delivery.tensors(columns, index, device)
 
     def stats(
         self,

@@ -12,6 +12,7 @@ from torchxb._store.store import Store
 from torchxb._tensor.moments import Scale
 from torchxb._tensor.schema import Schema
 from torchxb_kernels.interface import Array, Assignment, Refs, Rows
+from torchxb_kernels.selection import Draw
 
 MOST_ITEMS = 1 << 62
 
@@ -82,16 +83,18 @@ class Table:
         then += [(self, "schema", schema), (self, "columns", columns)]
         return columns
 
-    def read(self, rows: Refs) -> Any:
+    def read(self, rows: Refs | Draw) -> Any:
         """These rows as a batch: normalised, on the device, and nested like an item."""
         return (self.schema or self.require_schema()).nest(self.tensors(rows))
 
-    def tensors(self, rows: Refs, *extra: Array) -> list[torch.Tensor]:
+    def tensors(self, rows: Refs | Draw, *extra: Array) -> list[torch.Tensor]:
         """A tensor for each column, and then one for each `extra` array, in the same upload."""
         store, schema = self.store, self.schema or self.require_schema()
-        batch = store.take(self.columns, (rows,))
-        batch += extra
-        tensors = schema.typed(store.tensors(batch, self.device))
+        if extra:
+            tensors = store.tensors([*store.take(self.columns, [rows]), *extra], self.device)
+        else:
+            tensors = store.tensors(self.columns, self.device, [rows])
+        tensors = schema.typed(tensors)
         for c, scale in self.scales.items():
             tensors[c] = scale.apply(tensors[c])
         return tensors

@@ -16,6 +16,7 @@ from torchxb._io import snapshot
 from torchxb._io.archive import refusing_damage
 from torchxb._io.snapshot import ColumnForm
 from torchxb._store.store import Front, RowSpec, Store
+from torchxb_kernels.selection import Index
 
 _ONLY_FIELD = "observations"
 
@@ -186,12 +187,12 @@ class CompressedBuffer(Front, BaseBuffer):
                 raise error
         return self._unnest(observation)
 
-    def _tensors(self, batch: list[Column]) -> list[torch.Tensor]:
+    def _tensors(self, columns: list[Any], index: Index | None = None) -> list[torch.Tensor]:
         """Turns a batch into tensors on `device`. Its observation columns come first."""
         device = self.device
         if type(device) is not torch.device:  # Users may assign a string.
             device = torch.device(device)
-        return self._store.tensors(batch, device)
+        return self._store.tensors(columns, device, index)
 
 
 def _copy_arrays(values: dict[Any, Any], only_read_only: bool = False) -> dict[Any, Any]:

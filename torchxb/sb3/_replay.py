@@ -15,6 +15,9 @@ from torchxb._core.options import Backend, Options, Storage
 from torchxb.sb3._files import SavedBuffer
 from torchxb.sb3._n_step import check_gamma, check_n_step, n_step_returns
 from torchxb_kernels.interface import Array
+from torchxb_kernels.selection import Draw, Masked
+
+_global_bits = np.random.get_bit_generator  # type: ignore[attr-defined]
 
 
 class ReplayBuffer(SavedBuffer, buffers.ReplayBuffer):
@@ -150,17 +153,24 @@ class ReplayBuffer(SavedBuffer, buffers.ReplayBuffer):
         :return: SB3's named tuple of tensors, on `device`
         :raises ValueError: If the buffer is empty
         """
+        get_samples: Any = self._get_samples
         with self._store.lock:
-            batch: ReplayBufferSamples = self._get_samples(self._draw_rows(batch_size), env=env)
+            rows = self._rows_to_sample(batch_size)
+            if type(rows) is Draw and getattr(get_samples, "__func__", None) is not _GET_SAMPLES:
+                rows = self._randint(rows.bound, batch_size)  # An override expects the numbers.
+            batch: ReplayBufferSamples = get_samples(rows, env=env)
         return batch
 
-    def _draw_rows(self, batch_size: int) -> Array:
+    def _rows_to_sample(self, batch_size: int) -> Array | Draw:
+        """A `Draw` leaves the drawing to the native call that reads the rows."""
         size = self.size()
         if not (self.optimize_memory_usage and self.full):
             if size == 0 and batch_size:
                 raise ValueError(
                     "cannot sample from an empty buffer (high <= 0): add() to it first"
                 )
+            if self.n_steps == 1 and type(batch_size) is int and batch_size > 0:
+                return Draw(_global_bits(), size, (batch_size,))
             return self._randint(size, batch_size)
         if size == 1 and batch_size:
             raise ValueError(
@@ -172,19 +182,21 @@ class ReplayBuffer(SavedBuffer, buffers.ReplayBuffer):
 
     def _randint(self, bound: int, count: int) -> Array:
         """`np.random.randint(0, bound, count)`, sooner."""
-        bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
-        return self._store.draw(bits, bound, count)
+        return self._store.draw(_global_bits(), bound, count)
 
-    def _get_samples(self, batch_inds: Array, env: VecNormalize | None = None) -> Any:
+    def _get_samples(self, batch_inds: Any, env: VecNormalize | None = None) -> Any:
         if self.n_steps != 1:
             return self._n_step_samples(batch_inds, env)
-        index = batch_inds, self._randint(self.n_envs, len(batch_inds))
-        columns = self._observation_columns()
-        columns += self.actions, self.rewards, self.dones, self.timeouts
+        shape = batch_inds.shape if type(batch_inds) is Draw else (len(batch_inds),)
+        index = [batch_inds, Draw(_global_bits(), self.n_envs, shape)]
         with self._store.lock:
-            *observed, actions, rewards, dones, timeouts = self._store.take(columns, index)
-            self._store.mask_out(dones, timeouts)  # a time limit is not the end of the task
-            return self._to_samples(observed, actions, dones, rewards, env)
+            # A time limit is not the end of the task.
+            dones = Masked(self.dones[..., None], self.timeouts[..., None])
+            columns = [*self._observation_columns(), self.actions, dones, self.rewards[..., None]]
+            if env is None and self.rewards.ndim == 2:
+                return self._named(self._tensors(columns, index))
+            *observed, actions, ends, rewards = self._store.take(columns, index)
+            return self._to_samples(observed, actions, ends, rewards, env)
 
     def _n_step_samples(self, rows: Array, env: VecNormalize | None) -> Any:
         n_steps, size, take = self.n_steps, self.buffer_size, self._store.take
@@ -221,14 +233,18 @@ class ReplayBuffer(SavedBuffer, buffers.ReplayBuffer):
         *discounts: Array,
     ) -> Any:
         """`observed` has what was taken of each field's observations, then of the next ones."""
-        fields, dones, rewards = len(self._spaces), dones.reshape(-1, 1), rewards.reshape(-1, 1)
+        dones, rewards = dones.reshape(-1, 1), rewards.reshape(-1, 1)
         if env is not None:
             observed = self._normalized(observed, env)
             if not discounts:  # n-step returns are sums of rewards that were normalised already
                 rewards = self._normalize_reward(rewards, env)
-        tensors = self._tensors([*observed, actions, dones, rewards, *discounts])
+        return self._named(self._tensors([*observed, actions, dones, rewards, *discounts]))
+
+    def _named(self, tensors: list[torch.Tensor]) -> Any:
+        """SB3's tuple, from observations, next ones, actions, dones, rewards and any discounts."""
         if not self._is_dict:
             return ReplayBufferSamples(tensors[0], tensors[2], tensors[1], *tensors[3:])
+        fields = len(self._spaces)
         obs, next_obs = self._nest(tensors[:fields]), self._nest(tensors[fields : 2 * fields])
         return DictReplayBufferSamples(
             obs, tensors[2 * fields], next_obs, *tensors[2 * fields + 1 :]
@@ -250,6 +266,9 @@ class ReplayBuffer(SavedBuffer, buffers.ReplayBuffer):
             for c in members:
                 result[c] = obs[keys[c]] if self._is_dict else obs
         return result
+
+
+_GET_SAMPLES = ReplayBuffer._get_samples
 
 
 class DictReplayBuffer(ReplayBuffer, buffers.DictReplayBuffer):

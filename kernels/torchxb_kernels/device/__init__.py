@@ -8,19 +8,23 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, Protocol, TypeAlias
 
 import torch
+from torch import Tensor
 
-from torchxb_kernels.format import Kind
+from torchxb_kernels.plan import Plan, Section
 
-TILED = (Kind.RAW, Kind.KEY, Kind.DELTA)
-
-
-class Jobs(NamedTuple):
-    kind: Kind  # KEY for TileJobs, RAW if they have no key and no delta, or that of RecordJobs
-    rows: torch.Tensor  # at least one; int64, contiguous and on the device
-    longest: int  # the greatest `length` among them
+# Takes a section, the tensor that holds its plan, the source and the output. All are uint8.
+Decode: TypeAlias = Callable[[Section, Tensor, Tensor, Tensor], None]
+# Takes a plan, the address of its pinned staging buffer, and the landing tensor. It copies that
+# buffer and does its FetchJobs.
+Fetch: TypeAlias = Callable[[Plan, int, Tensor], None]
 
 
-Decode: TypeAlias = Callable[[Jobs, torch.Tensor, torch.Tensor], None]  # jobs, source, out
+class Kernels(NamedTuple):
+    """What a back end offers on one device, which must be the current one when they are called."""
+
+    decode: Decode
+    reaches_any_tensor: bool = False  # whether an offset may lead from one tensor into another
+    fetch: Fetch | None = None
 
 
 class AbsentError(RuntimeError):
@@ -30,12 +34,20 @@ class AbsentError(RuntimeError):
 class DeviceKernels(Protocol):
     """Importing one raises ModuleNotFoundError if its library is not installed."""
 
-    KINDS: tuple[Kind, ...]
-
-    def prepare(self, device: torch.device, /) -> Decode:
-        """The function that does jobs on this device. Its source and output are uint8."""
+    def prepare(self, device: torch.device, /) -> Kernels:
+        """Raises AbsentError for the wrong device. It compiles nothing before the first launch."""
 
 
 def selected(device: torch.device) -> AbstractContextManager[object]:
     """Triton, nvCOMP and pinning all act on the current GPU, whichever their tensors are on."""
-    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+    is_other = device.type == "cuda" and device.index != torch.cuda.current_device()
+    return torch.cuda.device(device) if is_other else _NO_CHANGE
+
+
+def rows_of(section: Section, plan: Tensor, fields: tuple[str, ...]) -> Tensor:
+    """A section's jobs, as a row of int64 for each."""
+    end = section.start + 8 * len(fields) * section.jobs
+    return plan[section.start : end].view(torch.int64).view(section.jobs, len(fields))
+
+
+_NO_CHANGE = nullcontext()

@@ -6,14 +6,12 @@ from torchxb_kernels.native._native import (
     instruction_set,
     instruction_sets,
     is_aligned,
-    mask_out,
     put,
-    take,
     tree_find,
     tree_set,
     use_instruction_set,
 )
-from torchxb_kernels.native.decoder import check, decode
+from torchxb_kernels.native.decoder import check, decode, read, take
 from torchxb_kernels.native.draws import draw
 from torchxb_kernels.native.encoder import Encoder
 from torchxb_kernels.native.zstd import link_zstd
@@ -33,9 +31,9 @@ __all__ = [
     "instruction_set",
     "instruction_sets",
     "is_aligned",
-    "mask_out",
     "new_encoder",
     "put",
+    "read",
     "take",
     "tree_find",
     "tree_set",

@@ -2,10 +2,12 @@
 
 import torch
 
+from torchxb_kernels import selection
 from torchxb_kernels.format import Kind
 from torchxb_kernels.interface import Array, Expand, Refs
 from torchxb_kernels.native import _native
 from torchxb_kernels.page_table import PageTable
+from torchxb_kernels.selection import Decoding, Index, Selectable
 
 # An output this large would not stay in the processor's cache, and stores that bypass the cache are
 # then twice as fast (14 MB on an Ice Lake Xeon). At 2 MB the two are level.
@@ -17,12 +19,28 @@ _SLOWNESS: dict[int, int] = {Kind.LZ4: 4, Kind.ZSTD: 12}
 _LEAST_BYTES_FOR_THREADS = 2 * _BYTES_FOR_A_THREAD // max(_SLOWNESS.values())
 
 
+def take(columns: list[Selectable], index: Index) -> list[Array]:
+    return _native.take(columns, index) or selection.take(columns, index)
+
+
+def read(
+    columns: list[Selectable], index: Index | None, decodings: list[Decoding], expand: Expand
+) -> list[Array]:
+    fields = []
+    for table, positions, outs in decodings:
+        field, size, threads = _describe(table), len(outs) * outs[0].nbytes, 1
+        if size >= _LEAST_BYTES_FOR_THREADS and (allowed := torch.get_num_threads()) > 1:
+            slowness = _SLOWNESS.get(_native.first_kind(field, columns[positions[0]]), 1)
+            threads = min(allowed, size * slowness // _BYTES_FOR_A_THREAD)
+        fields.append((field, positions, outs, size >= _STREAM_FROM_BYTES, threads))
+    arrays = _native.read(columns, index, fields, expand)
+    if arrays is None:  # the C takes only usual arrays, so NumPy selects
+        arrays = _native.read(selection.take(columns, index or []), None, fields, expand)
+    return arrays or []
+
+
 def decode(table: PageTable, refs: list[Refs], outs: list[Array], expand: Expand) -> None:
-    field, size, threads = _describe(table), len(outs) * outs[0].nbytes, 1
-    if size >= _LEAST_BYTES_FOR_THREADS and (allowed := torch.get_num_threads()) > 1:
-        slowness = _SLOWNESS.get(_native.first_kind(field, refs[0]), 1)
-        threads = min(allowed, size * slowness // _BYTES_FOR_A_THREAD)
-    _native.decode(field, refs, outs, size >= _STREAM_FROM_BYTES, threads, expand)
+    read([*refs], None, [(table, [0, 1][: len(refs)], outs)], expand)
 
 
 def check(table: PageTable, refs: Refs, span: int, expand: Expand) -> int:

@@ -1,14 +1,14 @@
-"""Hands page tables to the C packer: see Note [Gather, then plan]."""
+"""Hands page tables to the C packer: see Note [Plans] and Note [Gathered pages]."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-from torchxb_kernels.format import Kind
 from torchxb_kernels.interface import Expand, Refs
 from torchxb_kernels.native import _native
 from torchxb_kernels.native.decoder import _describe
 from torchxb_kernels.page_table import PageTable
-from torchxb_kernels.plan import Plan, Section
+from torchxb_kernels.plan import Plan, Section, Source, as_bytes
+from torchxb_kernels.selection import Index, Selectable
 
 
 def gather(
@@ -19,16 +19,20 @@ def gather(
 
 
 def plan(
-    table: PageTable,
-    refs: Refs,
+    columns: list[Selectable],
+    index: Index | None,
+    sources: list[Source],
+    outs: list[int],
     kinds: int,
-    places: Refs,
-    outs: Refs,
+    origin: int,
     page: NDArray[np.uint8],
     start: int,
 ) -> Plan:
-    end, scratch_bytes, declined, tiles, copies, *records = _native.plan(
-        _describe(table), refs, kinds, places, outs, page, start
-    )
-    by_kind = {Kind(k): Section(*jobs) for k, jobs in enumerate(records, Kind.LZ4) if jobs[1]}
-    return Plan(end, scratch_bytes, declined, Section(*tiles), Section(*copies), by_kind)
+    fields = [(_describe(table), *rest) for table, *rest in sources]
+    made = _native.plan(columns, index, fields, outs, kinds, origin, page, start)
+    if made is None:  # the C takes only usual arrays, so NumPy selects, and it plans their bytes
+        arrays: list[Selectable] = list(as_bytes(columns, index, sources))
+        return plan(arrays, None, sources, outs, kinds, origin, page, start)
+    end, scratch_end, fetches_start, fetched_bytes, listed, unknown_kinds = made
+    sections = list(map(Section._make, listed))
+    return Plan(end, scratch_end, fetches_start, fetched_bytes, sections, unknown_kinds)

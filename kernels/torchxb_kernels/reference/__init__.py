@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from torchxb_kernels.interface import Array, Refs
-from torchxb_kernels.reference.decoder import check, decode
+from torchxb_kernels.reference.decoder import check, decode, read
 from torchxb_kernels.reference.encoder import Encoder
 from torchxb_kernels.reference.tree import tree_find, tree_set
+from torchxb_kernels.selection import take
 
 NAME = "numpy"
 new_encoder = Encoder
@@ -21,9 +22,9 @@ __all__ = [
     "gae",
     "instruction_set",
     "is_aligned",
-    "mask_out",
     "new_encoder",
     "put",
+    "read",
     "take",
     "tree_find",
     "tree_set",
@@ -39,11 +40,7 @@ def _decline(*_: Any) -> bool:
     return False
 
 
-fits = put = mask_out = gae = _decline
-
-
-def take(*_: Any) -> None:
-    return None
+fits = put = gae = _decline
 
 
 def is_aligned(array: Array) -> bool:

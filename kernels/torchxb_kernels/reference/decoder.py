@@ -1,6 +1,7 @@
 """Decodes batches of observations from pages, and checks pages that come from outside."""
 
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,18 @@ from torchxb_kernels.page_table import PageTable
 from torchxb_kernels.reference.kinds import check_record, decode_record
 from torchxb_kernels.reference.records import read_chain, read_stack
 from torchxb_kernels.reference.rle import Bytes
+from torchxb_kernels.selection import Decoding, Index, Selectable, take
+
+
+def read(
+    columns: list[Selectable], index: Index | None, decodings: list[Decoding], expand: Expand
+) -> list[Array]:
+    arrays: list[Any] = list(columns if index is None else take(columns, index))
+    for table, positions, outs in decodings:
+        decode(table, [arrays[c] for c in positions], outs, expand)
+        for c, out in zip(positions, outs, strict=True):
+            arrays[c] = out
+    return arrays
 
 
 def decode(table: PageTable, refs: list[Refs], outs: list[Array], expand: Expand) -> None:

@@ -30,10 +30,6 @@ class Record(NamedTuple):
     base_at: int = 0  # the record that this one is a difference from, or 0
     digest: int = 0  # a root's, which all its copies share
 
-    @property
-    def key_at(self) -> int:
-        return self.base_at
-
 
 def read_stack(table: PageTable, ref: int) -> Stack:
     if ref == 0:
@@ -75,10 +71,9 @@ def read_chain(table: PageTable, at: int, frame_bytes: int) -> dict[int, Record]
     return chain
 
 
-def read_key(table: PageTable, at: int, frame_bytes: int) -> Record:
-    key = read_record(table, at, frame_bytes)
-    _require(key.kind <= Kind.KEY)
-    return key
+def root_identity(root: Record, frame_bytes: int) -> tuple[object, ...]:
+    """What two copies of a root share, if one can be read in the other's place."""
+    return root.digest, frame_bytes, root.kind, len(root.payload), root.payload[:8].tobytes()
 
 
 def _locate(table: PageTable, at: int, skip: int, size: int) -> Bytes:

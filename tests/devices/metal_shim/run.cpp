@@ -1,9 +1,10 @@
-// Runs the kernel with a thread for each of a threadgroup's. Reads jobs, source and output from
+// Runs a kernel with a thread for each of a threadgroup's. Reads plan, jobs, source and output from
 // stdin, each into an allocation of exactly its size, and writes the output to stdout.
 #include <pthread.h>
 
 #include <cstdio>
 #include <cstdlib>
+#include <string>
 #include <thread>
 #include <vector>
 
@@ -23,20 +24,23 @@ static uchar *receive(size_t size) {
 }
 
 int main(int, char **argv) {
-    uint threads = atoi(argv[1]), group_size = atoi(argv[2]);
-    size_t out_size = atol(argv[5]);
-    uchar *jobs = receive(atol(argv[3])), *source = receive(atol(argv[4])), *out = receive(out_size);
+    const bool is_pixels = argv[1] == std::string("pixels");
+    uint threads = atoi(argv[2]), group_size = atoi(argv[3]);
+    size_t out_size = atol(argv[7]);
+    long *plan = reinterpret_cast<long *>(receive(atol(argv[4])));
+    uchar *jobs = receive(atol(argv[5])), *source = receive(atol(argv[6])), *out = receive(out_size);
     if (threads % group_size) return 3;
     for (pthread_barrier_t &barrier : barriers) pthread_barrier_init(&barrier, nullptr, group_size);
     std::vector<std::thread> group;
     for (uint thread = 0; thread < group_size; thread++)
         group.emplace_back([=] {
             for (uint tile = 0; tile < threads / group_size; tile++) {
-                decode_tiles(reinterpret_cast<TileJob *>(jobs), source, out, tile, thread);
+                if (is_pixels) decode_pixels(plan, reinterpret_cast<PixelJob *>(jobs), source, out, tile, thread);
+                else decode_tiles(plan, reinterpret_cast<TileJob *>(jobs), source, out, tile, thread);
                 metal::threadgroup_barrier({});  // the next threadgroup reuses this one's memory
             }
         });
     for (std::thread &thread : group) thread.join();
     fwrite(out, 1, out_size, stdout);
-    free(jobs), free(source), free(out);
+    free(plan), free(jobs), free(source), free(out);
 }

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from torchxb._core.field import Field
-from torchxb._delivery.device.link import Link, Staging
+from torchxb._delivery.device.link import Link, Staging, empty_bytes
 from torchxb_kernels.interface import Refs
 from torchxb_kernels.plan import ALIGNMENT
 
@@ -30,12 +30,19 @@ class Mirror:
     """Holds no reference to its field, so that it goes when that does."""
 
     def __init__(self, link: Link, will_grow: bool) -> None:
-        self.bytes = _empty(0, link.device)
-        self.places: Refs = np.zeros(0, np.int64)  # for `Packer.plan`
+        self.bytes = empty_bytes(0, link.device)
+        self.places: Refs = np.zeros(0, np.int64)  # those of a `Source`
+        self._addresses: Refs | None = None
         self._link = link
         self._will_grow = will_grow
         self._slots: dict[int, int] = {}  # by page number
         self._head = 0  # all before this is here
+
+    def addresses(self) -> Refs:
+        """The places, for a back end that counts from another tensor."""
+        if self._addresses is None:
+            self._addresses = self.places + self.bytes.data_ptr()
+        return self._addresses
 
     def stage(self, field: Field, staging: Staging) -> Update:
         """Finds room for what was appended since the last `apply`, and sends it on its way."""
@@ -66,8 +73,9 @@ class Mirror:
     def _place(self, field: Field) -> None:
         """Gives each new page a slot, first those of the pages that have gone."""
         table, size = field.pages.table, field.pages.page_bytes
+        self._addresses = None
         if len(table.pages) * size > len(self.bytes):
-            grown = _empty(self._room_for(field) * size, self._link.device)
+            grown = empty_bytes(self._room_for(field) * size, self._link.device)
             grown[: len(self.bytes)].copy_(self.bytes)
             self.bytes = grown
         slots = {number: slot for number, slot in self._slots.items() if number in table.pages}
@@ -85,8 +93,3 @@ class Mirror:
         when_full = field.spec.capacity * (field.recent_bytes_per_item() or 0)
         expected = min(int(when_full) // field.pages.page_bytes, 8 * held)
         return max(held, expected) * 9 // 8 + 1
-
-
-def _empty(size: int, device: torch.device) -> torch.Tensor:
-    with torch.inference_mode(False):  # or it could be written only in that mode
-        return torch.empty(size, dtype=torch.uint8, device=device)

@@ -11,10 +11,7 @@ typedef struct {
     int kind;
     const uint8_t *payload; /* after any link or digest; SLACK readable bytes follow it */
     size_t size;
-    union {
-        uint64_t base_at; /* the record that this one is a difference from, or 0 */
-        uint64_t key_at;  /* the same, as the planner names it */
-    };
+    uint64_t base_at; /* the record that this one is a difference from, or 0 */
     uint64_t digest; /* a root's, which all its copies share; otherwise 0 */
 } Record;
 

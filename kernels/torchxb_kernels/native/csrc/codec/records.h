@@ -87,12 +87,20 @@ static inline int read_record(const Field *field, uint64_t at, size_t frame_byte
     return 1;
 }
 
+static inline int may_be_base(const Record *base, const Record *record) {
+    const KindInfo *info = &txb_kinds[record->kind];
+    return info->bases & KIND_BIT(base->kind) &&
+           (!info->shared_header || memcmp(record->payload, base->payload, info->shared_header) == 0);
+}
+
 /* Reads the base of `record`. `depth` counts the links from the frame's own record to that base. */
 static inline int read_base(const Field *field, const Record *record, int depth, size_t frame_bytes, Record *base) {
-    const KindInfo *info = &txb_kinds[record->kind];
-    return depth < MAX_CHAIN && read_record(field, record->base_at, frame_bytes, base) &&
-           info->bases & KIND_BIT(base->kind) &&
-           (!info->shared_header || memcmp(record->payload, base->payload, info->shared_header) == 0);
+    return depth < MAX_CHAIN && read_record(field, record->base_at, frame_bytes, base) && may_be_base(base, record);
+}
+
+/* Whether two roots with one digest, for frames of one length, can be read in each other's place. */
+static inline int is_same_root(const Record *a, const Record *b) {
+    return a->kind == b->kind && a->size == b->size && memcmp(a->payload, b->payload, smaller(a->size, 8)) == 0;
 }
 
 static inline int read_chain(const Field *field, uint64_t at, size_t frame_bytes, Chain *chain) {
@@ -104,10 +112,6 @@ static inline int read_chain(const Field *field, uint64_t at, size_t frame_bytes
         chain->at[chain->count++] = record->base_at;
     }
     return 1;
-}
-
-static inline int read_key(const Field *field, uint64_t at, size_t frame_bytes, Record *key) {
-    return read_record(field, at, frame_bytes, key) && key->kind <= KIND_KEY;
 }
 
 #endif

@@ -1,141 +1,223 @@
-/* Lists the jobs that decode a batch on a device. */
-#include "pack/pack-walk.h"
+/* Finds the distinct frames and records of a batch, and brings the records to the device.
+ *
+ * Each step is a loop over what the step before found. That one asked the cache for the bytes that
+ * this one reads, so the cache misses of a whole batch overlap. */
+#include "pack/plan.h"
 
+/* One place in the output. */
 typedef struct {
-    uint8_t *bytes;
-    size_t size, capacity;
-} List;
+    uint32_t frame;
+    int64_t out;
+} Use;
 
-typedef struct {
-    const Picked *picked;
-    Plan *plan;
-    Page *page;
-    List waiting[SECTIONS];
-    Moves expanded;
-} Planner;
+static uint32_t node_count(const Planner *p) { return (uint32_t)(p->nodes.size / sizeof(Node)); }
+static uint32_t frame_count(const Planner *p) { return (uint32_t)(p->frames.size / sizeof(Frame)); }
+static Frame *frame_of(const Planner *p, uint32_t number) { return (Frame *)p->frames.bytes + (number - 1); }
 
-/* A record's tiles, both here and in the device's copy. `at` is 0 if there is no such record. */
-typedef struct {
-    const uint8_t *bytes;
-    int64_t at;
-} Tiles;
-
-/* Tiles go straight to the page. The other sections, which follow them there, wait in lists. */
-ALWAYS_INLINE int add_job(Planner *p, int which, const void *job, size_t size, uint64_t length) {
-    Section *section = &p->plan->sections[which];
-    List *list = &p->waiting[which];
-    section->jobs++;
-    if (section->longest < length) section->longest = length;
-    if (which == TILES) {
-        uint8_t *bytes = claim(p->page, size, 0);
-        if (bytes) memcpy(bytes, job, size);
-        return 0;
-    }
-    if (list->size + size > list->capacity) {
-        size_t capacity = list->capacity ? 2 * list->capacity : 4096;
-        uint8_t *bytes = realloc(list->bytes, capacity);
-        if (!bytes) return TXB_NO_MEMORY;
-        list->bytes = bytes;
-        list->capacity = capacity;
-    }
-    memcpy(list->bytes + list->size, job, size);
-    list->size += size;
+static uint32_t fail(Planner *p, int status) {
+    p->status = status;
     return 0;
 }
 
-static Tiles tiles_of(const Planner *p, uint64_t at, const Record *record) {
-    const Field *field = p->picked->field;
-    uint64_t number = at >> field->shift, within = at - (number << field->shift);
-    within += RECORD_HEADER + (record->key_at ? LINK_BYTES : 0);
-    return (Tiles){record->payload, p->plan->places[number & field->mask] + (int64_t)within};
+ALWAYS_INLINE uint32_t new_node(Planner *p, Source *source, uint64_t at, size_t length) {
+    Node *node = extend(p, &p->nodes, sizeof *node);
+    if (!node) return 0;
+    *node = (Node){.source = source, .at = at, .length = (uint32_t)length, .same_as = node_count(p)};
+    return node->same_as;
 }
 
-static void skip_tile(Tiles *tiles) {
-    if (!tiles->at) return;
-    const uint8_t *end = open_tile(tiles->bytes, TILE_BYTES).end;
-    tiles->at += end - tiles->bytes;
-    tiles->bytes = end;
-}
-
-/* `job` says where the frame goes. `parts` are by kind: raw, key and delta. */
-ALWAYS_INLINE int list_tiles(Planner *p, int which, TileJob job, size_t length, Tiles *parts) {
-    for (size_t start = 0;; start += TILE_BYTES) {
-        job.start = (int64_t)start;
-        job.length = (int64_t)smaller(TILE_BYTES, length - start);
-        job.raw = parts[KIND_RAW].at ? parts[KIND_RAW].at + job.start : 0;
-        job.key = parts[KIND_KEY].at;
-        job.delta = parts[KIND_DELTA].at;
-        int status = add_job(p, which, &job, sizeof job, (uint64_t)job.length);
-        if (status || start + TILE_BYTES >= length) return status;
-        skip_tile(&parts[KIND_KEY]);
-        skip_tile(&parts[KIND_DELTA]);
+ALWAYS_INLINE uint32_t node_at(Planner *p, Source *source, uint64_t at, size_t length) {
+    const uint8_t *header = locate(&source->field, at, RECORD_HEADER);
+    if (!header) return fail(p, TXB_CORRUPT);
+    uint64_t *known = entry_for(&p->nodes_by_address, (uintptr_t)header);
+    if (!known) return fail(p, TXB_NO_MEMORY);
+    const Node *node = *known ? node_of(p, (uint32_t)*known) : NULL;
+    if (!node || node->length != length || node->source != source) {
+        PREFETCH(header);
+        PREFETCH(header + 24); /* the link, and the first tile's header */
+        *known = new_node(p, source, at, length);
     }
+    return (uint32_t)*known;
 }
 
-/* Finds a library's record its place in the scratch buffer. Returns 0 if memory ran out. */
-static uint64_t expand_once(Planner *p, uint64_t at, const Record *record, size_t length) {
-    Plan *plan = p->plan;
-    uint64_t to = moved_to(&p->expanded, at);
-    if (to) return to;
-    to = plan->scratch_bytes;
-    plan->scratch_bytes += round_up(length, ALIGNMENT);
-    RecordJob job = {tiles_of(p, at, record).at, (int64_t)record->size, (int64_t)to, (int64_t)length};
-    if (add_job(p, RECORDS + record->kind - KIND_LZ4, &job, sizeof job, length)) return 0;
-    return note_move(&p->expanded, at, to) ? to : 0;
-}
-
-static int plan_frame(Planner *p, TileJob job, uint64_t at, const Record *record, size_t length) {
-    Tiles parts[KIND_DELTA + 1] = {{NULL, 0}};
-    Record key;
-    if (at && record->kind > KIND_DELTA) {
-        parts[KIND_RAW].at = (int64_t)expand_once(p, at, record, length);
-        return parts[KIND_RAW].at ? list_tiles(p, COPIES, job, length, parts) : TXB_NO_MEMORY;
+ALWAYS_INLINE void use_frame(Planner *p, uint32_t node, size_t length, int64_t chunk, int64_t stride, int64_t out) {
+    uint32_t number = node ? node_of(p, node)->frame : 0;
+    Frame *frame = number ? frame_of(p, number) : NULL;
+    if (!frame || frame->target.place_count == MOST_PLACES || frame->target.chunk != chunk ||
+        frame->target.stride != stride) {
+        if (!(frame = extend(p, &p->frames, sizeof *frame))) return;
+        *frame = (Frame){node, (uint32_t)length, {.chunk = chunk, .stride = stride}};
+        number = frame_count(p);
+        if (node) node_of(p, node)->frame = number;
     }
-    if (at) parts[record->kind] = tiles_of(p, at, record);
-    if (at && record->key_at) {
-        if (!read_key(p->picked->field, record->key_at, length, &key)) return TXB_CORRUPT;
-        parts[key.kind] = tiles_of(p, record->key_at, &key);
-    }
-    return list_tiles(p, TILES, job, length, parts);
+    frame->target.place_count++;
+    Use *use = extend(p, &p->uses, sizeof *use);
+    if (use) *use = (Use){number, out - p->origin};
 }
 
-static int plan_item(Planner *p, size_t item) {
-    const Field *field = p->picked->field;
+void txb_plan_items(Planner *p, Source *source, const int64_t *refs, size_t count, int64_t out) {
+    enum { AHEAD = 16 };
+    const Field *field = &source->field;
     Stack stack;
-    Record records[MAX_FRAMES];
-    if (!read_stack(field, p->picked->refs[item], &stack)) return TXB_CORRUPT;
-    for (size_t f = 0; f < stack.frames; f++) {
-        if (!stack.at[f]) continue;
-        if (!read_record(field, stack.at[f], stack.frame_bytes, &records[f])) return TXB_CORRUPT;
-        if (!is_among(records[f].kind, p->picked->kinds)) {
-            p->plan->is_declined[item] = 1;
-            return 0;
+    for (size_t i = 0; i < smaller(count, AHEAD); i++) fetch(field, (uint64_t)refs[i], STACK_HEADER);
+    for (size_t i = 0; i < count && !p->status; i++, out += (int64_t)field->item_bytes) {
+        if (i + AHEAD < count) fetch(field, (uint64_t)refs[i + AHEAD], STACK_HEADER);
+        if (!read_stack(field, refs[i], &stack)) p->status = TXB_CORRUPT;
+        int64_t chunk = (int64_t)(stack.frame_bytes / stack.chunks);
+        int64_t stride = stack.chunks > 1 ? chunk * (int64_t)stack.frames : chunk;
+        for (size_t f = 0; f < stack.frames && !p->status; f++) {
+            uint32_t node = stack.at[f] ? node_at(p, source, stack.at[f], stack.frame_bytes) : 0;
+            use_frame(p, node, stack.frame_bytes, chunk, stride, out + (int64_t)f * chunk);
         }
     }
-    TileJob job = {.out = p->plan->outs[item], .chunk = (int64_t)(stack.frame_bytes / stack.chunks)};
-    job.stride = stack.chunks > 1 ? job.chunk * (int64_t)stack.frames : job.chunk;
-    int status = 0;
-    for (size_t f = 0; f < stack.frames && !status; f++, job.out += job.chunk)
-        status = plan_frame(p, job, stack.at[f], &records[f], stack.frame_bytes);
-    return status;
 }
 
-int txb_plan(const Picked *picked, Plan *plan, Page *page) {
-    Planner p = {.picked = picked, .plan = plan, .page = page};
-    int status = 0;
-    plan->scratch_bytes = FIRST_OFFSET;
-    plan->sections[TILES].start = page->cursor = round_up(page->cursor, ALIGNMENT);
-    for (size_t i = 0; i < picked->items && !status; i++) {
-        if (picked->field->shift < GATHERED_SHIFT) fetch_ahead(picked, i); /* or it is in the cache */
-        status = plan_item(&p, i);
+static uint8_t *claim_aligned(Page *page, size_t size, uint64_t *at) {
+    *at = page->cursor = round_up(page->cursor, ALIGNMENT);
+    return claim(page, size, 0);
+}
+
+uint8_t *txb_plan_bytes(Planner *p, size_t size, int64_t out) {
+    uint64_t at;
+    uint8_t *bytes = claim_aligned(p->page, size, &at);
+    for (size_t done = 0; done < size && !p->status; done += MOST_PLAIN_BYTES) {
+        size_t length = smaller(size - done, MOST_PLAIN_BYTES);
+        uint32_t node = new_node(p, NULL, 0, length);
+        if (node) node_of(p, node)->offset = (int64_t)(at + done);
+        use_frame(p, node, length, (int64_t)length, (int64_t)length, out + (int64_t)done);
     }
-    for (int which = COPIES; which < SECTIONS; which++) {
-        const List *list = &p.waiting[which];
-        plan->sections[which].start = page->cursor;
-        uint8_t *bytes = claim(page, round_up(list->size, ALIGNMENT), 0);
-        if (bytes && list->size) memcpy(bytes, list->bytes, list->size);
-        free(list->bytes);
+    return bytes;
+}
+
+/* The first node that holds the same root as this one. */
+static uint32_t first_copy(Planner *p, uint32_t number) {
+    const Node *node = node_of(p, number);
+    uint64_t *known = entry_for(&p->roots_by_digest, node->record.digest);
+    if (!known) return fail(p, TXB_NO_MEMORY);
+    const Node *first = *known ? node_of(p, (uint32_t)*known) : NULL;
+    if (!first || first->source != node->source || first->length != node->length ||
+        !is_same_root(&first->record, &node->record))
+        *known = number;
+    return (uint32_t)*known;
+}
+
+/* Returns whether the device decodes every record. The list grows as the bases are found. */
+static int read_nodes(Planner *p) {
+    int is_known = 1;
+    for (uint32_t n = 1; n <= node_count(p) && !p->status; n++) {
+        Node *node = node_of(p, n);
+        if (!node->source) continue;
+        if (!read_record(&node->source->field, node->at, node->length, &node->record)) return (int)fail(p, TXB_CORRUPT);
+        if (!is_among(node->record.kind, p->kinds)) {
+            node->source->unknown_kinds |= KIND_BIT(node->record.kind);
+            is_known = 0;
+        }
+        if (node->record.digest) node->same_as = first_copy(p, n);
+        if (node->record.base_at) {
+            uint32_t base = node_at(p, node->source, node->record.base_at, node->length);
+            node_of(p, n)->base = base;
+        }
     }
-    free(p.expanded.slots);
-    return status;
+    return is_known && !p->status;
+}
+
+static void fetch_node(Planner *p, Node *node) {
+    uint64_t address = (uintptr_t)node->record.payload, first = address - address % SECTOR_BYTES;
+    uint64_t end = (address + node->record.size + SECTOR_BYTES - 1) / SECTOR_BYTES * SECTOR_BYTES;
+    node->offset = (int64_t)(p->scratch_end + (address - first));
+    p->fetched_bytes += end - first;
+    for (FetchJob *job; first < end && (job = extend(p, &p->fetches, sizeof *job)); first += MOST_FETCH_BYTES) {
+        *job = (FetchJob){(int64_t)first, (int64_t)p->scratch_end, (int64_t)smaller(end - first, MOST_FETCH_BYTES)};
+        p->scratch_end += (uint64_t)job->size;
+    }
+}
+
+/* Gives each record its offset on the device. */
+static void place_nodes(Planner *p) {
+    Copier copier = {0};
+    for (uint32_t n = 1; n <= node_count(p); n++) {
+        Node *node = node_of(p, n);
+        if (!node->source || node->same_as != n) continue;
+        const Source *source = node->source;
+        size_t row = (size_t)(node->at >> source->field.shift) & source->field.mask;
+        uint64_t page_address = source->field.table[row].address;
+        if (source->is_resident) {
+            node->offset = source->places[row] - p->origin + (int64_t)((uintptr_t)node->record.payload - page_address);
+        } else if (source->places && (uint64_t)source->places[row] == page_address) {
+            fetch_node(p, node);
+        } else {
+            node->offset = (int64_t)p->page->cursor;
+            uint8_t *to = claim(p->page, node->record.size, 0);
+            if (to) copy_soon(&copier, to, node->record.payload, node->record.size);
+        }
+    }
+    finish_copies(&copier);
+}
+
+/* Writes the places of each frame side by side, by a counting sort. */
+static void write_places(Planner *p) {
+    const Use *uses = (const Use *)p->uses.bytes;
+    size_t count = p->uses.size / sizeof *uses;
+    uint64_t end;
+    int fits = claim_aligned(p->page, count * sizeof(int64_t), &end) != NULL;
+    for (uint32_t f = 1; f <= frame_count(p); f++) {
+        Target *target = &frame_of(p, f)->target;
+        target->places = (int64_t)(end += (uint64_t)target->place_count * sizeof(int64_t));
+    }
+    while (count--) {
+        int64_t at = frame_of(p, uses[count].frame)->target.places -= (int64_t)sizeof(int64_t);
+        if (fits) store64(p->page->bytes + at, (uint64_t)uses[count].out);
+    }
+}
+
+/* Fills the end of `chain` with a frame's records, the key first. Returns how many there are. */
+static int chain_of(Planner *p, const Frame *frame, Node *chain[MAX_CHAIN]) {
+    int count = 0;
+    for (uint32_t n = frame->node; n; n = chain[MAX_CHAIN - count]->base) {
+        Node *node = node_of(p, node_of(p, n)->same_as);
+        if (count == MAX_CHAIN || (count && !may_be_base(&node->record, &chain[MAX_CHAIN - count]->record)))
+            return (int)fail(p, TXB_CORRUPT);
+        chain[MAX_CHAIN - ++count] = node;
+    }
+    return count;
+}
+
+static void list_jobs(Planner *p) {
+    enum { TILES_AHEAD = 3, FRAMES_A_TILE = 4 };
+    Node *chain[MAX_CHAIN];
+    for (uint32_t f = 1; f <= frame_count(p) && !p->status; f++) {
+        /* Each tile's header says where the next one is, so a frame is visited once for each. */
+        for (uint32_t tile = 1; tile <= TILES_AHEAD; tile++) {
+            uint32_t later = f + (TILES_AHEAD + 1 - tile) * FRAMES_A_TILE;
+            const Frame *frame = later <= frame_count(p) ? frame_of(p, later) : NULL;
+            if (frame && frame->node && frame->length > TILE_BYTES) txb_prefetch_tile(node_of(p, frame->node), tile);
+        }
+        int count = chain_of(p, frame_of(p, f), chain);
+        if (!p->status) txb_add_jobs(p, frame_of(p, f), chain + MAX_CHAIN - count, count);
+    }
+}
+
+/* Returns where the list starts in the page. */
+static uint64_t write_list(Page *page, const List *list) {
+    uint64_t at;
+    uint8_t *bytes = claim_aligned(page, list->size, &at);
+    if (bytes && list->size) memcpy(bytes, list->bytes, list->size);
+    return at;
+}
+
+int txb_plan_finish(Planner *p) {
+    p->scratch_end = round_up(p->page->size, ALIGNMENT);
+    if (read_nodes(p)) {
+        place_nodes(p);
+        write_places(p);
+        list_jobs(p);
+    }
+    for (Section *section = p->sections; section < p->sections + KIND_COUNT; section++) {
+        if (section->count) section->start = write_list(p->page, &section->jobs);
+        free(section->jobs.bytes);
+    }
+    p->fetches_start = write_list(p->page, &p->fetches);
+    free(p->nodes.bytes), free(p->frames.bytes), free(p->uses.bytes), free(p->fetches.bytes);
+    free(p->nodes_by_address.entries), free(p->roots_by_digest.entries);
+    return p->status;
 }

@@ -1,4 +1,4 @@
-#include "python/array.h"
+#include "python/take.h"
 
 #include "codec/decoder.h"
 #include "codec/zstd.h"
@@ -100,34 +100,48 @@ static uint8_t *output_of(PyObject *object, size_t bytes) {
     return elements_from(out, 0) * itemsize == bytes ? out->data : NULL;
 }
 
-static int read_columns(PyObject *ref_arrays, PyObject *outs, size_t item_bytes, Batch *batch) {
-    Py_ssize_t columns = PyList_Size(ref_arrays);
-    if (columns < 1 || columns > MAX_COLUMNS || PyList_Size(outs) != columns) return 0;
-    batch->columns = (size_t)columns;
-    for (Py_ssize_t c = 0; c < columns; c++) {
-        const NdArray *refs = txb_int64_array(PyList_GetItem(ref_arrays, c));
-        if (!refs || (c && elements_from(refs, 0) != batch->items)) return 0;
-        batch->items = elements_from(refs, 0);
-        batch->refs[c] = (const int64_t *)refs->data;
-        if (!(batch->outs[c] = output_of(PyList_GetItem(outs, c), batch->items * item_bytes))) return 0;
-    }
-    return 1;
+/* Adds a column to `batch`. Returns 0 with an exception. */
+static int add_column(PyObject *ref_array, PyObject *out, size_t item_bytes, Batch *batch) {
+    const NdArray *refs = ref_array && out ? txb_int64_array(ref_array) : NULL;
+    if (!refs) return 0;
+    size_t c = batch->columns++, items = elements_from(refs, 0);
+    batch->refs[c] = (const int64_t *)refs->data;
+    batch->outs[c] = output_of(out, items * item_bytes);
+    if (batch->outs[c] && (!c || items == batch->items)) return batch->items = items, 1;
+    return PyErr_SetString(PyExc_ValueError, "each output needs one item for each of its references"), 0;
 }
 
-static PyObject *decode(PyObject *module, PyObject *args) {
-    PyObject *description, *refs, *outs;
-    Py_ssize_t threads;
-    Callback callback;
+/* Decodes one or two columns of references, and puts their outputs in their places in `arrays`.
+ * Returns 0 with an exception. */
+static int decode_columns(PyObject *arrays, PyObject *entry, PyObject *expand) {
+    PyObject *description, *positions, *outs;
+    Py_ssize_t threads, at[MAX_COLUMNS];
+    Callback callback = {.function = expand};
     Field field;
     Batch batch = {.expand = txb_expand, .context = &callback};
-    if (!PyArg_ParseTuple(args, "O!O!O!pnO", &PyTuple_Type, &description, &PyList_Type, &refs, &PyList_Type,
-                          &outs, &batch.streaming, &threads, &callback.function) ||
+    if (!PyArg_ParseTuple(entry, "O!O!O!pn", &PyTuple_Type, &description, &PyList_Type, &positions, &PyList_Type,
+                          &outs, &batch.streaming, &threads) ||
         !txb_read_field(description, &field))
-        return NULL;
-    if (!read_columns(refs, outs, field.item_bytes, &batch))
-        return PyErr_Format(PyExc_ValueError, "each output needs one item for each of its references");
+        return 0;
+    const Py_ssize_t count = PyList_Size(positions);
+    if (count < 1 || count > MAX_COLUMNS) return PyErr_SetString(PyExc_ValueError, "expected one or two columns"), 0;
+    for (Py_ssize_t c = 0; c < count; c++) {
+        at[c] = PyLong_AsSsize_t(PyList_GetItem(positions, c));
+        if (!add_column(PyList_GetItem(arrays, at[c]), PyList_GetItem(outs, c), field.item_bytes, &batch)) return 0;
+    }
     int status = decode_on_threads(&field, &batch, threads < 1 ? 1 : smaller((size_t)threads, MAX_THREADS));
-    return status ? txb_raise(status) : Py_NewRef(Py_None);
+    for (Py_ssize_t c = 0; c < count && !status; c++) PyList_SetItem(arrays, at[c], Py_NewRef(PyList_GetItem(outs, c)));
+    return !status || txb_raise(status);
+}
+
+/* A whole sample: the draws, the rows of every column, and the decoding. */
+static PyObject *read_batch(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    if (count != 4 || !PyList_Check(args[2]))
+        return PyErr_Format(PyExc_TypeError, "expected columns, an index, a list of fields and a function");
+    PyObject *arrays = args[1] == Py_None ? PySequence_List(args[0]) : txb_take(args[0], args[1]);
+    for (Py_ssize_t f = 0; arrays && arrays != Py_None && f < PyList_Size(args[2]); f++)
+        if (!decode_columns(arrays, PyList_GetItem(args[2], f), args[3])) Py_CLEAR(arrays);
+    return arrays;
 }
 
 static PyObject *check(PyObject *module, PyObject *args) {
@@ -187,7 +201,7 @@ PyMethodDef txb_decode_methods[] = {
     {"first_kind", first_kind, METH_VARARGS, NULL},
     {"link_zstd", link_zstd, METH_VARARGS, NULL},
     {"record_kinds", record_kinds, METH_NOARGS, NULL},
-    {"decode", decode, METH_VARARGS, NULL},
+    {"read", FAST(read_batch), NULL},
     {"check", check, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

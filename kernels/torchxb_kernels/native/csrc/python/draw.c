@@ -1,6 +1,6 @@
 /* np.random.randint(0, bound, count), without the 10 us that it spends on its arguments. NumPy
  * guarantees that this stream never changes: masked 32-bit words, those too large thrown away. */
-#include "python/array.h"
+#include "python/take.h"
 
 /* NumPy's public bitgen_t. */
 typedef struct {
@@ -17,16 +17,48 @@ static void fill(const BitGenerator *bits, int64_t *out, Py_ssize_t count, uint3
         out[i] = bits->next_uint32(bits->state) & mask;
 }
 
-static PyObject *draw(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    if (count != 4) return PyErr_Format(PyExc_TypeError, "expected a capsule, a bound, a count and int64");
-    const BitGenerator *bits = PyCapsule_GetPointer(args[0], "BitGenerator");
-    long long bound = bits ? PyLong_AsLongLong(args[1]) : -1;
-    Py_ssize_t draws = PyErr_Occurred() ? 0 : PyNumber_AsSsize_t(args[2], NULL);
-    if (PyErr_Occurred()) return NULL;
-    if (bound < 1 || bound > UINT32_MAX || draws < 0 || draws > INT32_MAX) Py_RETURN_NONE;
-    PyObject *out = txb_new_array(&draws, 1, (Dtype *)args[3]);
-    if (out) fill(bits, (int64_t *)((NdArray *)out)->data, draws, (uint32_t)(bound - 1));
+/* Made on first use, and kept. */
+static PyObject *capsule_name, *lock_name, *acquire_name, *release_name, *no_numbers;
+
+static int make_constants(void) {
+    return (capsule_name = PyUnicode_InternFromString("capsule")) && (lock_name = PyUnicode_InternFromString("lock")) &&
+           (acquire_name = PyUnicode_InternFromString("acquire")) &&
+           (release_name = PyUnicode_InternFromString("release")) &&
+           (no_numbers = PyObject_CallFunction(txb_ndarray, "is", 0, "i8"));
+}
+
+static int call_method(PyObject *object, PyObject *name) {
+    PyObject *result = PyObject_CallMethodObjArgs(object, name, NULL);
+    Py_XDECREF(result);
+    return result != NULL;
+}
+
+/* Returns 0 with an exception. */
+static int fill_under_lock(PyObject *generator, int64_t *out, Py_ssize_t count, uint32_t highest) {
+    PyObject *capsule = PyObject_GetAttr(generator, capsule_name);
+    const BitGenerator *bits = capsule ? PyCapsule_GetPointer(capsule, "BitGenerator") : NULL;
+    PyObject *lock = bits ? PyObject_GetAttr(generator, lock_name) : NULL;
+    int is_locked = lock && call_method(lock, acquire_name);
+    if (is_locked) fill(bits, out, count, highest);
+    int is_done = is_locked && call_method(lock, release_name);
+    Py_XDECREF(capsule);
+    Py_XDECREF(lock);
+    return is_done;
+}
+
+PyObject *txb_draw(PyObject *bits, PyObject *bound_object, PyObject *count_object) {
+    long long bound = PyLong_AsLongLong(bound_object);
+    Py_ssize_t count = PyErr_Occurred() ? 0 : PyNumber_AsSsize_t(count_object, NULL);
+    if (PyErr_Occurred() || (!no_numbers && !make_constants())) return NULL;
+    if (bound < 1 || bound > UINT32_MAX || count < 0 || count > INT32_MAX) return Py_NewRef(Py_None);
+    PyObject *out = txb_new_array(&count, 1, ((NdArray *)no_numbers)->dtype);
+    if (out && !fill_under_lock(bits, (int64_t *)((NdArray *)out)->data, count, (uint32_t)(bound - 1))) Py_CLEAR(out);
     return out;
+}
+
+static PyObject *draw(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    if (count != 3) return PyErr_Format(PyExc_TypeError, "expected a bit generator, a bound and a count");
+    return txb_draw(args[0], args[1], args[2]);
 }
 
 PyMethodDef txb_draw_methods[] = {{"draw", FAST(draw), NULL}, {NULL, NULL, 0, NULL}};

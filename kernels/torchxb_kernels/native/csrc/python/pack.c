@@ -1,8 +1,6 @@
-#include "python/array.h"
+#include "python/take.h"
 
-#include <stdlib.h>
-
-#include "pack/pack.h"
+#include "pack/plan.h"
 
 static int read_picked(PyObject *description, PyObject *ref_array, Field *field, Picked *picked) {
     const NdArray *refs = txb_read_field(description, field) ? txb_int64_array(ref_array) : NULL;
@@ -42,50 +40,112 @@ static PyObject *gather(PyObject *module, PyObject *args) {
         !(gathered.refs = numbers_of(new_refs, picked.items, ARRAY_WRITABLE)))
         return NULL;
     const Isa *isa = txb_isa;
-    callback.thread = PyEval_SaveThread();
+    begin_kernel(&callback, picked.items * field.item_bytes);
     int status = txb_gather(isa, &picked, &gathered, &page);
-    PyEval_RestoreThread(callback.thread);
+    end_kernel(&callback);
     return status ? txb_raise(status) : PyLong_FromUnsignedLongLong(page.cursor);
 }
 
-static PyObject *positions_of(const uint8_t *flags, size_t count) {
-    PyObject *list = PyList_New(0);
-    for (size_t i = 0; list && i < count; i++) {
-        if (!flags[i]) continue;
-        PyObject *position = PyLong_FromSize_t(i);
-        if (!position || PyList_Append(list, position) < 0) Py_CLEAR(list);
-        Py_XDECREF(position);
+/* Reads one Source of plan.py, and notes it as the owner of its columns. Returns 0 with an exception. */
+static int read_source(PyObject *entry, Source *source, Source **owners, Py_ssize_t columns) {
+    PyObject *description, *positions, *places;
+    if (!PyArg_ParseTuple(entry, "O!O!Op", &PyTuple_Type, &description, &PyList_Type, &positions, &places,
+                          &source->is_resident) ||
+        !txb_read_field(description, &source->field))
+        return 0;
+    if ((places != Py_None || source->is_resident) && !(source->places = numbers_of(places, source->field.mask + 1, 0)))
+        return 0;
+    for (Py_ssize_t i = 0; i < PyList_Size(positions); i++) {
+        Py_ssize_t c = PyLong_AsSsize_t(PyList_GetItem(positions, i));
+        if (c < 0 || c >= columns) return PyErr_SetString(PyExc_IndexError, "a source names no column"), 0;
+        owners[c] = source;
     }
-    return list;
+    return 1;
 }
 
-/* Returns the end, the scratch bytes, the declined items, and then each section. */
+/* Returns 1, 0 if the column is not a usual one, or -1 with an exception. */
+static int plan_column(Planner *planner, PyObject *object, const Index *index, Source *source, PyObject *place) {
+    Column column;
+    int64_t out = PyLong_AsLongLong(place);
+    if (PyErr_Occurred()) return -1;
+    if (!txb_read_column(object, index, &column)) return 0;
+    if (!source) {
+        uint8_t *bytes = txb_plan_bytes(planner, index->items * column.row_bytes, out);
+        if (bytes) txb_copy_rows(bytes, &column, index);
+        return 1;
+    }
+    PyObject *taken = txb_take_column(&column, index);
+    const NdArray *refs = taken ? txb_int64_array(taken) : NULL;
+    if (refs) txb_plan_items(planner, source, (const int64_t *)refs->data, elements_from(refs, 0), out);
+    Py_XDECREF(taken);
+    return refs ? 1 : -1;
+}
+
+static int append_new(PyObject *list, PyObject *item) {
+    int is_done = item && PyList_Append(list, item) == 0;
+    Py_XDECREF(item);
+    return is_done;
+}
+
+/* The Plan of plan.py, in plain tuples. */
+static PyObject *plan_tuple(const Planner *planner, const Source *sources, Py_ssize_t count) {
+    PyObject *sections = PyList_New(0), *unknown = PyList_New(0), *result = NULL;
+    int is_done = sections && unknown;
+    for (int kind = KIND_COUNT - 1; is_done && kind >= 0; kind--) {
+        const Section *s = &planner->sections[kind];
+        if (s->count)
+            is_done = append_new(sections, Py_BuildValue("innnnn", kind, s->start, s->count, s->longest,
+                                                         s->most_places, s->most_records));
+    }
+    for (Py_ssize_t s = 0; is_done && s < count; s++)
+        is_done = append_new(unknown, PyLong_FromUnsignedLong(sources[s].unknown_kinds));
+    if (is_done)
+        result = Py_BuildValue("KKKKOO", (unsigned long long)planner->page->cursor, (unsigned long long)planner->scratch_end,
+                               (unsigned long long)planner->fetches_start, (unsigned long long)planner->fetched_bytes,
+                               sections, unknown);
+    Py_XDECREF(sections);
+    Py_XDECREF(unknown);
+    return result;
+}
+
+/* Its work grows with the records, which are at most the decoded bytes, only if the host copies them. */
+static int finish_plan(Planner *planner, const Source *sources, Py_ssize_t count, size_t items) {
+    size_t bytes = 0;
+    for (Py_ssize_t s = 0; s < count; s++) bytes += sources[s].places ? 0 : items * sources[s].field.item_bytes;
+    Callback nothing = {NULL, NULL};
+    begin_kernel(&nothing, bytes);
+    int status = txb_plan_finish(planner);
+    end_kernel(&nothing);
+    return status;
+}
+
 static PyObject *plan_batch(PyObject *module, PyObject *args) {
-    PyObject *description, *refs, *places, *outs, *page_array;
+    PyObject *columns, *entries, *fields, *outs, *page_array, *result = NULL;
     Py_ssize_t start;
-    Field field;
-    Picked picked;
+    long long origin;
+    Index index = {0};
     Page page;
-    Plan plan = {0};
-    if (!PyArg_ParseTuple(args, "O!OIOOOn", &PyTuple_Type, &description, &refs, &picked.kinds, &places,
-                          &outs, &page_array, &start) ||
-        !read_picked(description, refs, &field, &picked) || !read_page(page_array, start, &page) ||
-        !(plan.places = numbers_of(places, field.mask + 1, 0)) ||
-        !(plan.outs = numbers_of(outs, picked.items, 0)))
+    Planner planner = {.page = &page};
+    if (!PyArg_ParseTuple(args, "O!OO!O!ILOn", &PyList_Type, &columns, &entries, &PyList_Type, &fields, &PyList_Type,
+                          &outs, &planner.kinds, &origin, &page_array, &start) ||
+        !read_page(page_array, start, &page))
         return NULL;
-    if (!(plan.is_declined = calloc(picked.items + 1, 1))) return PyErr_NoMemory();
-    PyThreadState *thread = PyEval_SaveThread();
-    int status = txb_plan(&picked, &plan, &page);
-    PyEval_RestoreThread(thread);
-    PyObject *declined = status ? txb_raise(status) : positions_of(plan.is_declined, picked.items);
-    free(plan.is_declined);
-    if (!declined) return NULL;
-#define SECTION(n) plan.sections[n].start, plan.sections[n].jobs, plan.sections[n].longest
-    _Static_assert(SECTIONS == 5, "each section is returned");
-    return Py_BuildValue("KKN(KKK)(KKK)(KKK)(KKK)(KKK)", (unsigned long long)page.cursor,
-                         (unsigned long long)plan.scratch_bytes, declined, SECTION(0), SECTION(1),
-                         SECTION(2), SECTION(3), SECTION(4));
-#undef SECTION
+    planner.origin = origin;
+    const Py_ssize_t column_count = PyList_Size(columns), source_count = PyList_Size(fields);
+    if (PyList_Size(outs) != column_count) return PyErr_Format(PyExc_ValueError, "each column needs an output");
+    Source *sources = PyMem_Calloc((size_t)source_count + 1, sizeof *sources);
+    Source **owners = PyMem_Calloc((size_t)column_count + 1, sizeof *owners);
+    int outcome = sources && owners ? txb_read_index(entries, &index) : (PyErr_NoMemory(), -1);
+    for (Py_ssize_t s = 0; outcome > 0 && s < source_count; s++)
+        if (!read_source(PyList_GetItem(fields, s), &sources[s], owners, column_count)) outcome = -1;
+    for (Py_ssize_t c = 0; outcome > 0 && c < column_count; c++)
+        outcome = plan_column(&planner, PyList_GetItem(columns, c), &index, owners[c], PyList_GetItem(outs, c));
+    int status = finish_plan(&planner, sources, outcome > 0 ? source_count : 0, index.items);
+    if (outcome == 0) result = Py_NewRef(Py_None);
+    if (outcome > 0) result = status ? txb_raise(status) : plan_tuple(&planner, sources, source_count);
+    PyMem_Free(sources);
+    PyMem_Free(owners);
+    return result;
 }
 
 PyMethodDef txb_pack_methods[] = {

@@ -1,21 +1,24 @@
-/* Gathers rows of several plain arrays in one call. On anything but the usual cases, mistakes
- * included, it returns None, and NumPy does the work or names the fault. */
-#include "python/array.h"
+#include "python/take.h"
 
-typedef struct {
-    int axes;
-    const NdArray *first;
-    const int64_t *along[2];
-    int64_t highest[2];
-    size_t items;
-} Index;
+/* Replaces each Draw by its numbers, in order. Returns as txb_read_index does. */
+static int make_draws(PyObject *entries) {
+    for (Py_ssize_t a = 0; a < PyList_Size(entries); a++) {
+        PyObject *entry = PyList_GetItem(entries, a);
+        if (!PyTuple_Check(entry) || PyTuple_CheckExact(entry)) continue;
+        PyObject *shape = PyTuple_GetItem(entry, 2), *count = shape ? PyTuple_GetItem(shape, 0) : NULL;
+        PyObject *drawn = count ? txb_draw(PyTuple_GetItem(entry, 0), PyTuple_GetItem(entry, 1), count) : NULL;
+        if (drawn == Py_None) return Py_DECREF(drawn), 0;
+        if (!drawn || PyList_SetItem(entries, a, drawn) < 0) return -1;
+    }
+    return 1;
+}
 
-static int read_index(PyObject *arrays, Index *index) {
-    Py_ssize_t axes = PyTuple_Size(arrays);
+static int read_arrays(PyObject *arrays, Index *index) {
+    Py_ssize_t axes = PyList_Size(arrays);
     if (axes < 1 || axes > 2) return 0;
     index->axes = (int)axes;
     for (int a = 0; a < axes; a++) {
-        const NdArray *array = as_numbers(PyTuple_GetItem(arrays, a), 'i', 8, 0);
+        const NdArray *array = as_numbers(PyList_GetItem(arrays, a), 'i', 8, 0);
         if (a == 0) index->first = array;
         if (!array || array->dims != index->first->dims) return 0;
         for (int d = 0; d < array->dims; d++)
@@ -33,14 +36,33 @@ static int read_index(PyObject *arrays, Index *index) {
     return 1;
 }
 
+int txb_read_index(PyObject *entries, Index *index) {
+    *index = (Index){.items = 1};
+    if (entries == Py_None) return 1;
+    if (!PyList_Check(entries)) return PyErr_SetString(PyExc_TypeError, "an index is a list or None"), -1;
+    int outcome = make_draws(entries);
+    return outcome > 0 ? read_arrays(entries, index) : outcome;
+}
+
 static const NdArray *as_column(PyObject *object, const Index *index) {
     const NdArray *column = as_array(object, ARRAY_CONTIGUOUS);
     if (!column || !number_bytes(column->dtype) || column->dims < index->axes ||
-        index->first->dims + column->dims > MAX_DIMS)
+        (index->axes && index->first->dims + column->dims > MAX_DIMS))
         return NULL;
     for (int a = 0; a < index->axes; a++)
         if (index->highest[a] >= column->shape[a]) return NULL;
     return column;
+}
+
+int txb_read_column(PyObject *object, const Index *index, Column *column) {
+    int is_masked = PyTuple_Check(object) && PyTuple_Size(object) == 2;
+    const NdArray *values = as_column(is_masked ? PyTuple_GetItem(object, 0) : object, index), *flags = NULL;
+    if (!values) return 0;
+    *column = (Column){values, NULL, number_bytes(values->dtype) * elements_from(values, index->axes)};
+    if (!is_masked) return 1;
+    column->flags = flags = as_column(PyTuple_GetItem(object, 1), index);
+    return flags && index->axes && column->row_bytes == sizeof(float) && is_type(values, 'f', 4) && is_type(flags, 'f', 4) &&
+           flags->dims == values->dims && !memcmp(flags->shape, values->shape, (size_t)flags->dims * sizeof *flags->shape);
 }
 
 /* For short rows, a call to memcpy would cost as much as the copy. */
@@ -70,50 +92,54 @@ ALWAYS_INLINE void gather_rows(uint8_t *out, const NdArray *column, const Index 
 #undef ROW
 }
 
-static PyObject *take_column(const NdArray *column, const Index *index) {
+static void mask_rows(uint8_t *out, const NdArray *flags, const Index *index) {
+    const int64_t *rows = index->along[0], *inner = index->axes == 2 ? index->along[1] : NULL;
+    for (size_t i = 0; i < index->items; i++) {
+        float flag;
+        size_t row = (size_t)(inner ? rows[i] * flags->shape[1] + inner[i] : rows[i]);
+        memcpy(&flag, flags->data + row * sizeof flag, sizeof flag);
+        ((float *)out)[i] *= 1 - flag;
+    }
+}
+
+void txb_copy_rows(uint8_t *out, const Column *column, const Index *index) {
+    if (!index->axes) memcpy(out, column->values->data, column->row_bytes);
+    else if (column->row_bytes == 4) gather_rows(out, column->values, index, 4);
+    else if (column->row_bytes == 8) gather_rows(out, column->values, index, 8);
+    else gather_rows(out, column->values, index, column->row_bytes);
+    if (column->flags) mask_rows(out, column->flags, index);
+}
+
+PyObject *txb_take_column(const Column *column, const Index *index) {
+    const NdArray *values = column->values;
+    if (!index->axes) return Py_NewRef((PyObject *)values);
     Py_ssize_t shape[MAX_DIMS];
     int dims = 0;
     for (int d = 0; d < index->first->dims; d++) shape[dims++] = index->first->shape[d];
-    for (int d = index->axes; d < column->dims; d++) shape[dims++] = column->shape[d];
-    PyObject *out = txb_new_array(shape, dims, column->dtype);
-    if (!out) return NULL;
-    size_t bytes = number_bytes(column->dtype) * elements_from(column, index->axes);
-    if (bytes == 4) gather_rows(((NdArray *)out)->data, column, index, 4);
-    else if (bytes == 8) gather_rows(((NdArray *)out)->data, column, index, 8);
-    else gather_rows(((NdArray *)out)->data, column, index, bytes);
+    for (int d = index->axes; d < values->dims; d++) shape[dims++] = values->shape[d];
+    PyObject *out = txb_new_array(shape, dims, values->dtype);
+    if (out) txb_copy_rows(((NdArray *)out)->data, column, index);
     return out;
 }
 
-static PyObject *take(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    if (count != 2 || !PyList_Check(args[0]) || !PyTuple_Check(args[1]))
-        return PyErr_Format(PyExc_TypeError, "expected a list of columns and an index");
-    Index index = {0};
-    if (!read_index(args[1], &index)) Py_RETURN_NONE;
-    Py_ssize_t columns = PyList_Size(args[0]);
-    PyObject *outs = PyList_New(columns);
-    for (Py_ssize_t c = 0; outs && c < columns; c++) {
-        const NdArray *column = as_column(PyList_GetItem(args[0], c), &index);
-        if (!column) {
-            Py_DECREF(outs);
-            Py_RETURN_NONE;
-        }
-        PyObject *out = take_column(column, &index);
+PyObject *txb_take(PyObject *columns, PyObject *entries) {
+    Index index;
+    Column column;
+    int outcome = txb_read_index(entries, &index);
+    if (outcome <= 0) return outcome ? NULL : Py_NewRef(Py_None);
+    Py_ssize_t count = PyList_Size(columns);
+    PyObject *outs = count < 0 ? NULL : PyList_New(count);
+    for (Py_ssize_t c = 0; outs && c < count; c++) {
+        if (!txb_read_column(PyList_GetItem(columns, c), &index, &column)) return Py_DECREF(outs), Py_NewRef(Py_None);
+        PyObject *out = txb_take_column(&column, &index);
         if (!out || PyList_SetItem(outs, c, out) < 0) Py_CLEAR(outs);
     }
     return outs;
 }
 
-static PyObject *mask_out(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    if (count != 2) return PyErr_Format(PyExc_TypeError, "expected values and flags");
-    const NdArray *values = as_numbers(args[0], 'f', 4, ARRAY_WRITABLE), *flags = as_numbers(args[1], 'f', 4, 0);
-    if (!values || !flags || values->dims != 1 || flags->dims != 1 || values->shape[0] != flags->shape[0])
-        Py_RETURN_FALSE;
-    for (Py_ssize_t i = 0; i < values->shape[0]; i++) ((float *)values->data)[i] *= 1 - ((float *)flags->data)[i];
-    Py_RETURN_TRUE;
+static PyObject *take(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    if (count != 2) return PyErr_Format(PyExc_TypeError, "expected a list of columns and an index");
+    return txb_take(args[0], args[1]);
 }
 
-PyMethodDef txb_take_methods[] = {
-    {"take", FAST(take), NULL},
-    {"mask_out", FAST(mask_out), NULL},
-    {NULL, NULL, 0, NULL},
-};
+PyMethodDef txb_take_methods[] = {{"take", FAST(take), NULL}, {NULL, NULL, 0, NULL}};
