@@ -89,7 +89,7 @@ def _encode_palette(pixels: Bytes, marks: Marks) -> bytes:
     group_masks = _pack_marks(pixel_masks)
     masks = _pack_marks(group_masks), group_masks[group_masks != 0], pixel_masks[pixel_masks != 0]
     literals = pixels[:, marks]
-    values = (256 ** np.arange(len(literals))) @ literals
+    values = (256 ** np.arange(len(literals), dtype=np.int64)) @ literals
     _, firsts, indices = np.unique(values, return_index=True, return_inverse=True)
     bits = max(1, (len(firsts) - 1).bit_length())
     colours = literals[:, np.sort(firsts)]  # in the order of their first appearance

@@ -13,6 +13,8 @@
 #if defined(__GNUC__) || defined(__clang__)
 #define USES(features) __attribute__((target(features)))
 #define ALWAYS_INLINE static inline __attribute__((always_inline))
+#define NEVER_INLINE static __attribute__((noinline))
+#define UNLIKELY(condition) __builtin_expect(condition, 0)
 /* Before a loop with a small constant count, so that the arrays which it indexes stay in registers. */
 #define UNROLLED _Pragma("GCC unroll 8")
 /* Without the empty asm, GCC finds that a function of prefetches does nothing, and drops its calls. */
@@ -21,6 +23,8 @@ ALWAYS_INLINE unsigned lowest_bit(uint64_t bits) { return (unsigned)__builtin_ct
 #else
 #include <intrin.h>
 #define USES(features)
+#define NEVER_INLINE static __declspec(noinline)
+#define UNLIKELY(condition) (condition)
 #define UNROLLED
 #define ALWAYS_INLINE static __forceinline
 #ifdef TXB_X86

@@ -7,6 +7,8 @@ typedef struct {
     const Field *field;
     const Batch *batch;
     int is_streaming;
+    int is_in_sequence; /* whether the next item shares frames with this one */
+    int has_slack;      /* whether each output has SLACK bytes after this item, to be written later */
     FrameCache cache;
 } Decoder;
 
@@ -15,12 +17,11 @@ static void copy_frame(const Decoder *d, uint8_t *out, const uint8_t *frame, siz
     else memcpy(out, frame, length);
 }
 
-/* Writes a frame to `out`, and to `second_out` unless that is null. A frame that is not
- * `needed_again` skips the cache, if its kind can be decoded straight to the output. */
-static void write_frame(Decoder *d, uint64_t at, size_t length, uint8_t *out, uint8_t *second_out,
-                        int needed_again) {
+/* Writes a frame to `out`, and to `second_out` unless that is null. A frame that the next item will not
+ * need skips the cache, if its kind can be emitted. */
+static void write_frame(Decoder *d, uint64_t at, size_t length, uint8_t *out, uint8_t *second_out) {
     Record record;
-    if (!needed_again && at && read_record(d->field, at, length, &record) && txb_kinds[record.kind].emit) {
+    if (!d->is_in_sequence && at && read_record(d->field, at, length, &record) && txb_kinds[record.kind].emit) {
         if (!txb_base_frame(&d->cache, &record, length)) return;
         uint8_t *base = txb_cached_frame(&d->cache, record.base_at, length);
         if (base) {
@@ -28,15 +29,15 @@ static void write_frame(Decoder *d, uint64_t at, size_t length, uint8_t *out, ui
             return;
         }
     }
-    const uint8_t *frame = txb_frame(&d->cache, at, length);
-    if (frame) copy_frame(d, out, frame, length);
+    const uint8_t *frame = txb_frame(&d->cache, at, length, d->has_slack && !d->is_streaming ? out : NULL);
+    if (frame && frame != out) copy_frame(d, out, frame, length);
     if (frame && second_out) copy_frame(d, second_out, frame, length);
 }
 
 static void interleave_stack(Decoder *d, const Stack *stack, uint8_t *out) {
     const uint8_t *frames[MAX_FRAMES];
     for (size_t f = 0; f < stack->frames; f++)
-        if (!(frames[f] = txb_frame(&d->cache, stack->at[f], stack->frame_bytes))) return;
+        if (!(frames[f] = txb_frame(&d->cache, stack->at[f], stack->frame_bytes, NULL))) return;
     d->isa->interleave(out, frames, stack->frames, stack->chunks, stack->frame_bytes / stack->chunks);
 }
 
@@ -57,20 +58,20 @@ static int decode_item(Decoder *d, size_t item) {
     }
     /* The frames that an observation shares with the next one are written to both outputs at once. */
     int shares_frames = batch->columns == 2 && follows(&stacks[1], &stacks[0]);
-    int is_in_sequence = item + 1 < batch->items && read_stack(d->field, batch->refs[0][item + 1], &next) &&
-                         follows(&next, &stacks[0]);
-    d->cache.status = 0;
+    begin_item(&d->cache, d->is_in_sequence);
+    d->is_in_sequence = item + 1 < batch->items && read_stack(d->field, batch->refs[0][item + 1], &next) &&
+                        follows(&next, &stacks[0]);
+    d->has_slack = (batch->items - item - 1) * d->field->item_bytes >= SLACK;
     for (size_t c = 0; c < batch->columns && !d->cache.status; c++) {
         const Stack *stack = &stacks[c];
         size_t length = stack->frame_bytes;
-        begin_stack(&d->cache, stack);
         if (stack->chunks > 1) {
             interleave_stack(d, stack, outs[c]);
             continue;
         }
         for (size_t f = c && shares_frames ? stack->frames - 1 : 0; f < stack->frames && !d->cache.status; f++) {
             uint8_t *second_out = shares_frames && !c && f ? outs[1] + (f - 1) * length : NULL;
-            write_frame(d, stack->at[f], length, outs[c] + f * length, second_out, is_in_sequence);
+            write_frame(d, stack->at[f], length, outs[c] + f * length, second_out);
         }
     }
     return d->cache.status;
@@ -94,7 +95,7 @@ static void prefetch_chain(Decoder *d, uint64_t at, size_t length, int visit, ui
     Record record;
     for (int depth = 0; depth + 1 < visit; depth++) {
         if (!read_record(field, at, length, &record)) return;
-        if (depth + 2 == visit && !txb_has_root(&d->cache, &record, length))
+        if (depth + 2 == visit && !txb_find_root(&d->cache, &record, length))
             prefetch(field, at, smaller(record.size, TILE_BYTES));
         if (!record.base_at || record.base_at == seen[depth]) return;
         at = seen[depth] = record.base_at;

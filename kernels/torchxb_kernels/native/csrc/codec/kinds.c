@@ -9,16 +9,17 @@ void txb_close_workspace(Workspace *workspace) {
     if (workspace->zstd) txb_zstd.free_decoder(workspace->zstd);
 }
 
+static uint64_t mix(uint64_t word) {
+    word = (word ^ word >> 30) * 0xbf58476d1ce4e5b9;
+    word = (word ^ word >> 27) * 0x94d049bb133111eb;
+    return word ^ word >> 31;
+}
+
 uint64_t txb_digest(const uint8_t *payload, size_t size) {
-    uint64_t digest = 0;
-    for (size_t at = 0; at < size; at += 8) {
-        uint64_t word = load64(payload + at) & ~(uint64_t)0 >> 8 * (8 - smaller(8, size - at));
-        word += (at / 8 + 1) * (uint64_t)0x9e3779b97f4a7c15;
-        word = (word ^ word >> 30) * 0xbf58476d1ce4e5b9;
-        word = (word ^ word >> 27) * 0x94d049bb133111eb;
-        digest += word ^ word >> 31;
-    }
-    return digest;
+    const uint64_t step = 0x9e3779b97f4a7c15;
+    uint64_t digest = 0, salt = step;
+    for (; size >= 8; payload += 8, size -= 8, salt += step) digest += mix(load64(payload) + salt);
+    return size ? digest + mix((load64(payload) & ~(~(uint64_t)0 << 8 * size)) + salt) : digest;
 }
 
 static int decode_raw(Workspace *workspace, uint8_t *frame, const uint8_t *base, const Record *record,

@@ -75,7 +75,7 @@ static uint64_t move_stack(Gatherer *g, int64_t ref) {
     const Field *field = g->picked->field;
     Stack stack;
     if (!read_stack(field, ref, &stack)) return fail(g, TXB_CORRUPT);
-    begin_stack(&g->cache, &stack);
+    begin_item(&g->cache, 0);
     for (size_t f = 0; f < stack.frames; f++)
         if (stack.at[f] && !(stack.at[f] = move_record(g, stack.at[f], stack.frame_bytes))) return 0;
     uint64_t to = g->page->cursor;

@@ -15,6 +15,8 @@ static void build_mask_tables(void) {
             txb_masks.runs[mask][lane] = rank;
         }
         txb_masks.count[mask] = rank;
+        memcpy(txb_masks.spread_and_count[mask], txb_masks.spread[mask], 8);
+        memset(txb_masks.spread_and_count[mask] + 8, rank, 8);
     }
 }
 

@@ -73,6 +73,7 @@ typedef struct {
     uint8_t pack[256][8];   /* moves the marked bytes to the front */
     uint8_t spread[256][8]; /* moves the front bytes to the marked lanes */
     uint8_t runs[256][8];   /* the number of marks up to and including each lane */
+    uint8_t spread_and_count[256][16]; /* `spread`, then `count` eight times, to add to the next group's */
     uint16_t lanes[256][8]; /* `pack`, widened */
 } MaskTables;
 

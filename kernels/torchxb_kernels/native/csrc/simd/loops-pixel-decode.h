@@ -6,7 +6,8 @@
  *   select_rows(mask, a, b)             a where the mask's byte is 0xff, and b where it is 0
  *   unpack_row(packed, low, high)       four groups of signed numbers; `low` and `high` are two widths each
  *   look_up_row(out, indices, colours, count, channels)    a row of colours for each channel
- *   spread_row(row, literals, marks)    the row, with literals in its marked lanes
+ *   find_spread(marks)                  a Spread, from four bytes of marks
+ *   spread_row(row, literals, spread)   the row, with literals in its marked lanes
  */
 
 /* A tile's pixels, with a plane for each channel. */
@@ -60,43 +61,53 @@ TARGET ALWAYS_INLINE void merge_channels(uint8_t *frame, const uint8_t *planes, 
     }
 }
 
-/* At the image's right edge, the lanes outside it belong to the next row, and keep their bytes. */
-TARGET ALWAYS_INLINE void put_row(uint8_t *at, Row row, int is_edge, Row inside) {
-    store_row(at, is_edge ? select_rows(inside, row, load_row(at)) : row);
+/* Writes a row of each channel. At the image's right edge, the lanes outside it belong to the next row,
+ * and keep their bytes. */
+TARGET ALWAYS_INLINE void put_rows(uint8_t *at, size_t plane_stride, const Row *rows, int is_edge, Row inside,
+                                   size_t channels) {
+    if (is_edge) {
+        UNROLLED for (size_t c = 0; c < channels; c++, at += plane_stride)
+            store_row(at, select_rows(inside, rows[c], load_row(at)));
+    } else {
+        UNROLLED for (size_t c = 0; c < channels; c++, at += plane_stride) store_row(at, rows[c]);
+    }
 }
 
-TARGET ALWAYS_INLINE size_t two_widths(size_t widths) { return txb_fields[widths].bytes; }
+/* A key's loops visit every block, and predict each row by the last. A delta's visit the marked blocks,
+ * and predict a row by what is there already. */
+TARGET ALWAYS_INLINE uint64_t visited_blocks(uint64_t marked, size_t rows, int is_key) {
+    return is_key ? ~(uint64_t)0 >> (64 - (rows + 1) / 2) : marked;
+}
 
-/* A key visits every block, and a delta only the marked ones. */
 TARGET ALWAYS_INLINE void decode_residuals(Planes out, const uint8_t *tile, size_t rows, size_t columns,
                                            size_t channels, int is_key) {
     const uint64_t marked = marked_blocks(tile + RESIDUAL_HEADER, rows);
     const uint8_t *widths = tile + RESIDUAL_HEADER + tile_mask_bytes(rows);
     const uint8_t *packed = widths + 4 * channels * tile[1];
-    const int is_edge = columns < TILE_COLUMNS;
     const Row inside = inside_lanes(columns);
-    Row above[MAX_CHANNELS];
-    for (size_t c = 0; c < channels; c++) above[c] = filled_row(0);
-    for (uint64_t left = is_key ? ~(uint64_t)0 >> (64 - (rows + 1) / 2) : marked; left; left &= left - 1) {
+    Row pixels[MAX_CHANNELS];
+    for (size_t c = 0; c < channels; c++) pixels[c] = filled_row(0);
+    uint8_t *at = out.pixels;
+    for (uint64_t left = visited_blocks(marked, rows, is_key); left; left &= left - 1) {
         const size_t block = lowest_bit(left);
         Row residuals[2][MAX_CHANNELS];
         if (marked >> block & 1) {
             UNROLLED for (size_t i = 0; i < 2 * channels; i++, widths += 2) {
                 residuals[i % 2][i / 2] = unpack_row(packed, widths[0], widths[1]);
-                packed += two_widths(widths[0]) + two_widths(widths[1]);
+                packed += txb_fields[widths[0]].bytes + txb_fields[widths[1]].bytes;
             }
         } else {
             UNROLLED for (size_t i = 0; i < 2 * channels; i++) residuals[i % 2][i / 2] = filled_row(0);
         }
-        UNROLLED for (size_t half = 0; half < 2; half++) {
-            if (half && 2 * block + 1 == rows) break;
+        if (!is_key) at = out.pixels + 2 * block * out.row_stride;
+        UNROLLED for (size_t half = 0; half < 2; half++, at += out.row_stride) {
+            if (half && 2 * block + 1 == rows) return;
             UNROLLED for (size_t c = 0; c < channels; c++) {
-                uint8_t *at = out.pixels + c * out.plane_stride + (2 * block + half) * out.row_stride;
                 Row residual = residuals[half][c];
                 if (channels >= 3 && c % 2 == 0) residual = add_rows(residual, residuals[half][1]);
-                above[c] = add_rows(is_key ? above[c] : load_row(at), residual);
-                put_row(at, above[c], is_edge, inside);
+                pixels[c] = add_rows(is_key ? pixels[c] : load_row(at + c * out.plane_stride), residual);
             }
+            put_rows(at, out.plane_stride, pixels, columns < TILE_COLUMNS, inside, channels);
         }
     }
 }
@@ -115,39 +126,47 @@ TARGET ALWAYS_INLINE void look_up_literals(uint8_t *literals, const PaletteTile 
     }
 }
 
-TARGET ALWAYS_INLINE void decode_palette(Planes out, const uint8_t *at, size_t rows, size_t columns,
-                                         size_t channels, int is_key) {
-    const PaletteTile tile = open_palette(at, rows, channels);
-    const uint64_t marked = marked_blocks(tile.block_mask, rows);
-    uint8_t marks[TILE_BLOCKS * 8], looked_up[MAX_CHANNELS * LITERAL_STRIDE];
-    const uint8_t *group_masks = tile.group_masks, *pixel_masks = tile.pixel_masks;
+/* Unfolds the masks to four bytes for each row of the visited blocks. Returns the number of marks. */
+TARGET ALWAYS_INLINE size_t unfold_marks(uint8_t *marks, const PaletteTile *tile, uint64_t marked, int is_key) {
+    const uint8_t *group_masks = tile->group_masks, *pixel_masks = tile->pixel_masks;
     size_t count = 0;
-    if (is_key) memset(marks, 0, sizeof marks);
-    for (uint64_t left = marked; left; left &= left - 1) {
-        uint8_t *block_marks = marks + 8 * lowest_bit(left);
-        spread8(block_marks, pixel_masks, *group_masks);
-        pixel_masks += txb_masks.count[*group_masks++];
-        count += count_bits(load64(block_marks));
+    UNROLLED for (size_t y = 0; y < TILE_ROWS; y += 8)
+        if (is_key) store_row(marks + 4 * y, filled_row(0));
+    for (; marked; marked &= marked - 1) {
+        const size_t groups = *group_masks++;
+        uint8_t *block = marks + 8 * lowest_bit(marked);
+        spread8(block, pixel_masks, groups);
+        pixel_masks += count_bits(groups);
+        count += count_bits(load64(block));
     }
-    if (tile.bits) look_up_literals(looked_up, &tile, count, channels);
-    const uint8_t *literals = tile.bits ? looked_up : tile.colours;
-    const size_t stride = tile.bits ? LITERAL_STRIDE : count;
+    return count;
+}
 
-    const int is_edge = columns < TILE_COLUMNS;
+TARGET ALWAYS_INLINE void decode_palette(Planes out, const uint8_t *bytes, size_t rows, size_t columns,
+                                         size_t channels, int is_key) {
+    const PaletteTile tile = open_palette(bytes, rows, channels);
+    const uint64_t marked = marked_blocks(tile.block_mask, rows);
+    uint8_t marks[TILE_ROWS * 4], literals[MAX_CHANNELS * LITERAL_STRIDE];
+    const size_t count = unfold_marks(marks, &tile, marked, is_key);
+    if (tile.bits) look_up_literals(literals, &tile, count, channels);
+    else for (size_t c = 0; c < channels; c++) memcpy(literals + c * LITERAL_STRIDE, tile.colours + c * count, count);
+
     const Row inside = inside_lanes(columns);
-    Row above[MAX_CHANNELS];
-    for (size_t c = 0; c < channels; c++) above[c] = filled_row(0);
-    for (uint64_t left = is_key ? ~(uint64_t)0 >> (64 - (rows + 1) / 2) : marked; left; left &= left - 1) {
-        UNROLLED for (size_t half = 0; half < 2; half++) {
-            const size_t y = 2 * lowest_bit(left) + half;
-            if (half && y == rows) break;
-            const uint32_t row_marks = load32(marks + 4 * y);
+    const uint8_t *next = literals;
+    Row pixels[MAX_CHANNELS];
+    for (size_t c = 0; c < channels; c++) pixels[c] = filled_row(0);
+    /* A key is one run of rows, and a delta has a run for each block. */
+    for (uint64_t left = is_key ? 1 : marked; left; left &= left - 1) {
+        size_t y = 2 * lowest_bit(left);
+        const size_t end = is_key ? rows : smaller(y + 2, rows);
+        for (uint8_t *at = out.pixels + y * out.row_stride; y < end; y++, at += out.row_stride) {
+            const Spread spread = find_spread(marks + 4 * y);
             UNROLLED for (size_t c = 0; c < channels; c++) {
-                uint8_t *row = out.pixels + c * out.plane_stride + y * out.row_stride;
-                above[c] = spread_row(is_key ? above[c] : load_row(row), literals + c * stride, row_marks);
-                put_row(row, above[c], is_edge, inside);
+                Row predicted = is_key ? pixels[c] : load_row(at + c * out.plane_stride);
+                pixels[c] = spread_row(predicted, next + c * LITERAL_STRIDE, spread);
             }
-            literals += count_bits(row_marks);
+            next += count_bits(load32(marks + 4 * y));
+            put_rows(at, out.plane_stride, pixels, columns < TILE_COLUMNS, inside, channels);
         }
     }
 }

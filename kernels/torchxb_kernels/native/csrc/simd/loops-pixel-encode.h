@@ -87,32 +87,38 @@ typedef struct {
     uint8_t by_hash[1 << COLOUR_HASH_BITS]; /* 0 is both an empty slot and the first colour */
 } Palette;
 
+/* Returns the index of a colour that is not in its first slot, and adds it if it is new. */
+TARGET static size_t probe_colour(Palette *p, uint32_t colour, size_t slot) {
+    for (; p->by_hash[slot]; slot = (slot + 1) % sizeof p->by_hash)
+        if (p->colours[p->by_hash[slot]] == colour) return p->by_hash[slot];
+    if (colour == p->colours[0]) return 0;
+    if (p->count < MAX_COLOURS) p->colours[p->by_hash[slot] = (uint8_t)p->count] = colour;
+    return p->count++;
+}
+
+/* Apart from its caller, this loop has all that it needs in registers. */
+TARGET NEVER_INLINE void index_colours(Palette *p, uint8_t *indices, const uint32_t *colours, size_t count) {
+    if (count && !p->count) p->colours[p->count++] = colours[0];
+    for (size_t i = 0; i < count; i++) {
+        const size_t slot = colours[i] * 0x9e3779b1 >> (32 - COLOUR_HASH_BITS);
+        size_t index = p->by_hash[slot];
+        if (UNLIKELY(p->colours[index] != colours[i]) && (index = probe_colour(p, colours[i], slot)) == MAX_COLOURS)
+            return;
+        indices[i] = (uint8_t)index;
+    }
+}
+
 TARGET ALWAYS_INLINE void index_literals(Palette *p, size_t start, size_t end, size_t channels) {
     uint32_t colours[64 * BLOCKS_A_RUN];
-    for (size_t i = start; i < end; i++) {
-        uint32_t colour = 0;
-        UNROLLED for (size_t c = 0; c < channels; c++) colour |= (uint32_t)p->literals[c * LITERAL_STRIDE + i] << 8 * c;
-        colours[i - start] = colour;
-    }
-    size_t count = p->count;
-    if (!start && end) p->colours[count++] = colours[0];
-    for (size_t i = start; i < end; i++) {
-        const uint32_t colour = colours[i - start];
-        size_t slot = colour * 0x9e3779b1 >> (32 - COLOUR_HASH_BITS), index;
-        while (p->colours[index = p->by_hash[slot]] != colour) {
-            if (index) {
-                slot = (slot + 1) % sizeof p->by_hash;
-            } else if (count < MAX_COLOURS) {
-                p->colours[count] = colour;
-                p->by_hash[slot] = (uint8_t)count++;
-            } else {
-                p->count = MAX_COLOURS + 1;
-                return;
-            }
+    for (size_t first = 0; start + first < end; first += TILE_COLUMNS) { /* whole rows vectorise */
+        const uint8_t *literals = p->literals + start + first;
+        for (size_t i = 0; i < TILE_COLUMNS; i++) {
+            uint32_t colour = 0;
+            UNROLLED for (size_t c = 0; c < channels; c++) colour |= (uint32_t)literals[c * LITERAL_STRIDE + i] << 8 * c;
+            colours[first + i] = colour;
         }
-        p->indices[i] = (uint8_t)index;
     }
-    p->count = count;
+    index_colours(p, p->indices + start, colours, end - start);
 }
 
 TARGET ALWAYS_INLINE size_t index_bits(size_t colours) {
@@ -144,7 +150,7 @@ TARGET ALWAYS_INLINE size_t find_palette(Palette *p, const Differences *d, Plane
                     const size_t mask = marks >> x & 255;
                     UNROLLED for (size_t c = 0; c < channels; c++)
                         pack8(p->literals + c * LITERAL_STRIDE + count, row + c * in.plane_stride + x, mask);
-                    count += txb_masks.count[mask];
+                    count += count_bits(mask);
                 }
             }
         }

@@ -41,14 +41,23 @@ TARGET ALWAYS_INLINE void look_up_row(Row *out, Row indices, const uint8_t *colo
     }
 }
 
-/* The compiler finds the lanes once for all the channels of a row. */
-TARGET ALWAYS_INLINE Row spread_row(Row row, const uint8_t *literals, uint32_t marks) {
-    const long long ones = 0x0101010101010101;
-    Row bits = _mm256_shuffle_epi8(_mm256_set1_epi32((int)marks), _mm256_set_epi64x(3 * ones, 2 * ones, ones, 0));
-    bits = _mm256_min_epu8(and_rows(bits, _mm256_set1_epi64x((long long)0x8040201008040201)), filled_row(1));
-    Row ranks = running_sums(bits);
-    Row source = _mm256_loadu2_m128i((const void *)(literals + _mm_popcnt_u32(marks & 0xffff)), (const void *)literals);
-    return select_rows(_mm256_slli_epi16(bits, 7), _mm256_shuffle_epi8(source, subtract_rows(ranks, bits)), row);
+TARGET ALWAYS_INLINE Row load_halves(const void *low, const void *high) { return _mm256_loadu2_m128i(high, low); }
+
+/* Each half of a row is shuffled from its own 16 literals. */
+typedef struct {
+    Row lanes;
+    size_t second_half;
+} Spread;
+
+TARGET ALWAYS_INLINE Spread find_spread(const uint8_t *marks) {
+    Row even = load_halves(txb_masks.spread_and_count[marks[0]], txb_masks.spread_and_count[marks[2]]);
+    Row odd = load_halves(txb_masks.spread_and_count[marks[1]], txb_masks.spread_and_count[marks[3]]);
+    return (Spread){add_rows(even, _mm256_slli_si256(odd, 8)), count_bits(load16(marks))};
+}
+
+TARGET ALWAYS_INLINE Row spread_row(Row row, const uint8_t *literals, Spread spread) {
+    Row source = load_halves(literals, literals + spread.second_half);
+    return select_rows(spread.lanes, row, _mm256_shuffle_epi8(source, spread.lanes));
 }
 
 TARGET ALWAYS_INLINE __m256 zigzag(Row row) {

@@ -53,15 +53,25 @@ ALWAYS_INLINE void look_up_row(Row *out, Row indices, const uint8_t *colours, si
     }
 }
 
-ALWAYS_INLINE uint8x16_t spread16(uint8x16_t row, const uint8_t *literals, size_t low, size_t high) {
-    uint8x8_t later = vadd_u8(vld1_u8(txb_masks.spread[high]), vdup_n_u8(txb_masks.count[low]));
-    return vqtbx1q_u8(row, vld1q_u8(literals), vcombine_u8(vld1_u8(txb_masks.spread[low]), later));
+/* Each half of a row is shuffled from its own 16 literals. */
+typedef struct {
+    Row lanes;
+    size_t second_half;
+} Spread;
+
+ALWAYS_INLINE uint8x16_t spread_lanes(const uint8_t *marks) {
+    uint8x16_t odd = vcombine_u8(vdup_n_u8(0), vld1_u8(txb_masks.spread[marks[1]]));
+    return vaddq_u8(vld1q_u8(txb_masks.spread_and_count[marks[0]]), odd);
 }
 
-ALWAYS_INLINE Row spread_row(Row row, const uint8_t *literals, uint32_t marks) {
-    const size_t first = marks & 255, second = marks >> 8 & 255;
-    const uint8_t *later = literals + txb_masks.count[first] + txb_masks.count[second];
-    return (Row){spread16(row.low, literals, first, second), spread16(row.high, later, marks >> 16 & 255, marks >> 24)};
+ALWAYS_INLINE Spread find_spread(const uint8_t *marks) {
+    size_t second_half = txb_masks.count[marks[0]] + txb_masks.count[marks[1]];
+    return (Spread){{spread_lanes(marks), spread_lanes(marks + 2)}, second_half};
+}
+
+ALWAYS_INLINE Row spread_row(Row row, const uint8_t *literals, Spread spread) {
+    return (Row){vqtbx1q_u8(row.low, vld1q_u8(literals), spread.lanes.low),
+                 vqtbx1q_u8(row.high, vld1q_u8(literals + spread.second_half), spread.lanes.high)};
 }
 
 #include "simd/rows-words.h"

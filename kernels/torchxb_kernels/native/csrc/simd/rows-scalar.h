@@ -48,7 +48,11 @@ static void look_up_row(Row *out, Row indices, const uint8_t *colours, size_t co
         for (int i = 0; i < TILE_COLUMNS; i++) out[c].lanes[i] = colours[c * count + smaller(indices.lanes[i], count)];
 }
 
-static Row spread_row(Row row, const uint8_t *literals, uint32_t marks) {
+typedef uint32_t Spread;
+
+ALWAYS_INLINE Spread find_spread(const uint8_t *marks) { return load32(marks); }
+
+static Row spread_row(Row row, const uint8_t *literals, Spread marks) {
     for (; marks; marks &= marks - 1) row.lanes[lowest_bit(marks)] = *literals++;
     return row;
 }
