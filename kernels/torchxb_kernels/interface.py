@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from torchxb_kernels.format import Kind
+from torchxb_kernels.image import Image, find_image
 from torchxb_kernels.page_table import PageTable
 from torchxb_kernels.selection import Decoding, Index, Selectable
 
@@ -37,15 +39,34 @@ class EncoderConfig:
     streams: int
     page_bytes: int
     reach: int  # how far back from the cursor an observation may refer
-    kind: Kind  # RAW, KEY for rle, or the kind that `compress` makes
+    kind: Kind  # RAW, KEY for rle, PIXEL_KEY for pixel, or the kind that `compress` makes
     compress: Compress | None
     layout: Layout
-    rivals_rle: bool = False  # whether `compress` is used only where it beats rle
+    is_auto: bool = False  # whether each stream chooses between rle and pixel; `kind` is then KEY
     columns_apart: bool = False  # whether each array's items continue streams of their own
 
     @property
     def item_bytes(self) -> int:
         return math.prod(self.shape) * self.itemsize
+
+    @cached_property
+    def image(self) -> Image | None:
+        """How a frame is read as pixels. A frame with no rows and columns is left to rle."""
+        frames, axis = self.layout
+        shape = [extent // (frames if a == axis else 1) for a, extent in enumerate(self.shape)]
+        return find_image(tuple(shape), self.itemsize)
+
+    @property
+    def compares_codecs(self) -> bool:
+        return self.is_auto and self.image is not None
+
+    @property
+    def preferred_kind(self) -> Kind:
+        """The kind of key that each stream starts with. For `auto`, colour images prefer pixel."""
+        if self.image is None:
+            return Kind.KEY if self.kind == Kind.PIXEL_KEY else self.kind
+        is_colour = self.itemsize == 1 and self.image.channels > 1
+        return Kind.PIXEL_KEY if self.is_auto and is_colour else self.kind
 
 
 class Block(NamedTuple):

@@ -1,4 +1,4 @@
-"""`codec="auto"` takes the smaller of rle and lz4, and changes its mind with the scene."""
+"""`codec="auto"` takes the smaller of rle and pixel, and changes its mind with the scene."""
 
 import pickle
 
@@ -11,18 +11,17 @@ from toys import noise, sprite_frames
 
 
 def scrolling(count, side=48):
-    """Tiles that slide by: every byte changes and none repeats its neighbour, which defeats rle."""
-    ground = np.tile(noise(8, 8), (side // 8 + 1, side // 8 + 1))
+    """Shading that slides by: no byte stays, or repeats its neighbour, which defeats rle."""
+    rows, columns = np.ogrid[: side + 8, : side + 8]
+    ground = (7 * columns + rows // 4).astype(np.uint8)
     corners = [(step % 8, 3 * step % 8) for step in range(count)]
-    return np.stack([ground[y : y + side, x : x + side] for y, x in corners])
+    changes = np.arange(count, dtype=np.uint8)[:, None, None] * 37
+    return np.stack([ground[y : y + side, x : x + side] for y, x in corners]) + changes
 
 
-def sprites(count, side=48):
-    """A dot on a still background of noise, which defeats lz4."""
-    frames = np.repeat(noise(1, side, side), count, axis=0)
-    frames.reshape(count, -1)[np.arange(count), np.arange(count) % side**2] ^= 0xFF
-    frames[:, : side // 2] = 0
-    return frames
+def stripes(count, side=48):
+    """Each row is one run, and unlike the row above, which defeats pixel."""
+    return noise(count, side, 1).repeat(side, axis=2)
 
 
 def filled(frames, **options):
@@ -37,7 +36,7 @@ def held(frames, codec):
 
 
 @pytest.mark.parametrize(
-    ("scene", "best", "worst"), [(scrolling, "lz4", "rle"), (sprites, "rle", "lz4")]
+    ("scene", "best", "worst"), [(scrolling, "pixel", "rle"), (stripes, "rle", "pixel")]
 )
 def test_it_is_about_as_small_as_the_better_codec(scene, best, worst):
     frames = scene(4000)
@@ -45,24 +44,24 @@ def test_it_is_about_as_small_as_the_better_codec(scene, best, worst):
 
 
 def test_it_follows_a_change_of_scene_both_ways():
-    scenes = [(sprites(3000), "rle"), (scrolling(3000), "lz4"), (sprites(3000), "rle")]
+    scenes = [(stripes(3000), "rle"), (scrolling(3000), "pixel"), (stripes(3000), "rle")]
     frames = np.concatenate([frames for frames, _ in scenes])
     assert held(frames, "auto") < 1.5 * sum(held(*scene) for scene in scenes)
-    assert filled(frames).stats().fields["obs"].codec == "rle+lz4"
+    assert filled(frames).stats().fields["obs"].codec == "rle+pixel"
 
 
 def test_each_stream_chooses_for_itself():
-    frames = np.stack([sprites(2000), scrolling(2000)], axis=1).reshape(4000, 48, 48)
-    best = held(sprites(2000), "rle") + held(scrolling(2000), "lz4")
+    frames = np.stack([stripes(2000), scrolling(2000)], axis=1).reshape(4000, 48, 48)
+    best = held(stripes(2000), "rle") + held(scrolling(2000), "pixel")
     assert filled(frames, streams=2).stats().held_bytes < 1.3 * best
 
 
 def test_stats_name_the_codec_in_use():
-    assert filled(sprites(500)).stats().fields["obs"].codec == "rle"
+    assert filled(stripes(500)).stats().fields["obs"].codec == "rle"
     buffer = TensorBuffer(100)
     for frame in scrolling(300):
         buffer.add({"obs": frame})
-    assert buffer.stats().fields["obs"].codec == "lz4"
+    assert buffer.stats().fields["obs"].codec == "pixel"
 
 
 @pytest.mark.parametrize(
@@ -74,7 +73,7 @@ def test_vectors_of_floats_are_only_shared(shape, dtype, codec):
 
 
 def test_native_and_numpy_make_the_same_choices():
-    parts = scrolling(150), sprites(150), noise(70, 48, 48), sprite_frames(150, (48, 48))
+    parts = scrolling(150), stripes(150), noise(70, 48, 48), sprite_frames(150, (48, 48))
     frames = np.concatenate([*parts, *parts])
     native, numpy = (filled(frames, backend=backend) for backend in ("native", "numpy"))
     assert native.stats().held_bytes == numpy.stats().held_bytes

@@ -169,7 +169,7 @@ def stored(name, store):
                 codec.compressor(),
                 Layout(case.stack, case.axis) if is_stacked else Layout(),
             ),
-            rivals_rle=codec.rivals_rle,
+            is_auto=codec.is_auto,
         )
         streams = np.zeros(len(run), np.int64)
         block = store.kernels.new_encoder(config).encode([run], streams, field.pages.head)

@@ -16,7 +16,7 @@ from torchxb._core.stats import format_bytes
 if TYPE_CHECKING:
     from torchxb._cli.comparison import Result
 
-_CODECS = ["auto", "none", "rle", "lz4", "zstd", "gzip"]
+_CODECS = ["auto", "none", "rle", "pixel", "lz4", "zstd", "gzip"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -72,7 +72,7 @@ _LIBRARIES = {
         _gzip_expand,
     ),
 }
-_BUILT_IN = {"auto": Kind.LZ4, "none": Kind.RAW, "rle": Kind.KEY}
+_BUILT_IN = {"auto": Kind.KEY, "none": Kind.RAW, "rle": Kind.KEY, "pixel": Kind.PIXEL_KEY}
 _EXPANDERS = {int(library.kind): library.expand for library in _LIBRARIES.values()}
 
 
@@ -84,8 +84,8 @@ class Codec:
             raise TypeError(f"a codec is a string such as 'auto' or 'zstd/3', not {text!r}")
         name, slash, level = text.partition("/")
         self.label = text
-        self.rivals_rle = text == "auto"  # `kind` is then used only where it beats rle
-        self._library = library = _LIBRARIES.get("lz4" if self.rivals_rle else name)
+        self.is_auto = text == "auto"  # Each stream then chooses between rle and pixel.
+        self._library = library = _LIBRARIES.get(name)
         if library is None and name not in _BUILT_IN:
             raise ValueError(
                 f"unknown codec {text!r}: use one of {', '.join([*_BUILT_IN, *_LIBRARIES])}, "

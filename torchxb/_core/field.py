@@ -13,7 +13,7 @@ from torchxb._core.layout import LayoutFinder
 from torchxb._core.lock import Guard
 from torchxb._core.pages import Allocate, Geometry, Pages
 from torchxb._core.values import conform
-from torchxb_kernels.format import Kind
+from torchxb_kernels.format import KINDS, Kind
 from torchxb_kernels.interface import Array, Block, Encoder, EncoderConfig, HostKernels, Refs, Write
 from torchxb_kernels.reference.records import read_record, read_stack
 
@@ -59,13 +59,13 @@ class Field:
 
     def codec_in_use(self, refs: Refs) -> str:
         """The codec's name, or for `auto` what it chose for the newest frames of these items."""
-        if not self.codec.rivals_rle:
+        if not self.codec.is_auto:
             return self.codec.label
         table, chosen = self.pages.table, set()
         for stack in (read_stack(table, ref) for ref in refs.tolist()):
             if stack.records[-1]:
                 kind = read_record(table, stack.records[-1], stack.frame_bytes).kind
-                chosen.add("lz4" if kind == Kind.LZ4 else "rle")
+                chosen.add("rle" if kind == Kind.RAW else KINDS[kind].codec)
         return "+".join(sorted(chosen, reverse=True)) or "rle"
 
     def emptied(self) -> "Field":
@@ -185,6 +185,6 @@ class Field:
             kind=self.codec.kind,
             compress=self.codec.compressor(),
             layout=self._finder.layout,
-            rivals_rle=self.codec.rivals_rle,
+            is_auto=self.codec.is_auto,
         )
         return self.kernels.new_encoder(config)

@@ -116,7 +116,7 @@ class Store:
             )
         codec, allocate = self.options.codec_for(spec.name), self.delivery.allocate_page
         is_vector = len(spec.shape) == 1 and spec.item_bytes <= _MOST_VECTOR_BYTES
-        if codec.rivals_rle and is_vector and spec.dtype.kind == "f":
+        if codec.is_auto and is_vector and spec.dtype.kind == "f":
             codec = Codec("none")
         field = Field(spec, geometry, codec, self.kernels, self.guard, allocate)
         self._fields[spec.name], self._is_plain = field, False

@@ -100,7 +100,7 @@ static void check_layout(const Isa **isas, size_t isa_count, Layout l) {
         TRYING("%s, (%zu, %zu, %zu), transposed %d", isas[i]->name, l.pixels, l.frames, l.width, l.transposed);
         EncoderConfig config = {
             .isa = isas[i], .streams = 1, .item_bytes = item_bytes(l), .page_bytes = (size_t)1 << shift,
-            .reach = 1 << 30, .kind = KIND_KEY, .split = split_of(l),
+            .reach = 1 << 30, .codec.kind = KIND_KEY, .split = split_of(l),
         };
         CHECK((encoders[i] = txb_encoder_new(&config)));
         const Block *block = txb_encoder_begin(encoders[i], config.page_bytes);

@@ -3,7 +3,7 @@
 #ifndef TXB_ENCODER_H
 #define TXB_ENCODER_H
 
-#include "simd/isa.h"
+#include "codec/frame-encoder.h"
 
 /* How an observation splits into frames, and where they lie in the arrays that arrive. */
 typedef struct {
@@ -13,30 +13,13 @@ typedef struct {
     size_t dims, extents[MAX_DIMS], strides[MAX_DIMS];
 } Split;
 
-/* Compresses with a library. Returns the size, 0 if that is over `limit`, or a negative error. */
-typedef ptrdiff_t (*Compress)(void *context, uint8_t *out, size_t limit, const uint8_t *frame,
-                              size_t length);
-
 typedef struct {
     const Isa *isa;
     size_t streams, item_bytes, page_bytes;
     uint64_t reach; /* how far back from the cursor an observation may refer */
-    int kind;       /* KIND_RAW, KIND_KEY for rle, or the kind that `compress` makes */
-    int rivals_rle; /* whether that kind is used only where it beats rle */
-    Compress compress;
-    void *context;
+    Codec codec;
     Split split;
 } EncoderConfig;
-
-/* The bytes to append at offset `start`; and how many observations were, or were not, the one
- * before them moved on by a frame. Repeats count as neither. */
-typedef struct {
-    uint8_t *bytes;
-    size_t size, capacity;
-    uint64_t start;
-    size_t shifted, unrelated;
-    uint64_t oldest; /* no stack in the block leads to an offset before this */
-} Block;
 
 /* A stack or a record that was copied: a row of `Moved.copies` in interface.py. */
 typedef struct {

@@ -34,13 +34,15 @@ static ptrdiff_t compress(void *context, uint8_t *out, size_t limit, const uint8
 }
 
 static PyObject *new_encoder(PyObject *module, PyObject *args) {
-    EncoderConfig config = {.isa = txb_isa, .compress = compress};
+    EncoderConfig config = {.isa = txb_isa, .codec.compress = compress};
     Split *split = &config.split;
+    Codec *codec = &config.codec;
+    Image *image = &codec->image;
     PyObject *function, *extents, *strides;
     int columns_apart;
-    if (!PyArg_ParseTuple(args, "nnnKipO(nnnnOO)p", &config.streams, &config.item_bytes,
-                          &config.page_bytes, &config.reach, &config.kind, &config.rivals_rle, &function,
-                          &split->frames,
+    if (!PyArg_ParseTuple(args, "nnnKip(nnnn)O(nnnnOO)p", &config.streams, &config.item_bytes,
+                          &config.page_bytes, &config.reach, &codec->kind, &codec->is_auto, &image->channels,
+                          &image->interleaved, &image->height, &image->width, &function, &split->frames,
                           &split->axis, &split->run, &split->chunk, &extents, &strides, &columns_apart))
         return NULL;
     Py_ssize_t dims = txb_read_sizes(extents, split->extents);
@@ -54,7 +56,7 @@ static PyObject *new_encoder(PyObject *module, PyObject *args) {
     handle->item_bytes = config.item_bytes;
     handle->columns_apart = columns_apart;
     if (columns_apart) config.streams *= MAX_ARRAYS;
-    config.context = &handle->compress;
+    codec->context = &handle->compress;
     handle->encoder = txb_encoder_new(&config);
     PyObject *capsule = handle->encoder ? PyCapsule_New(handle, CAPSULE, free_capsule) : PyErr_NoMemory();
     if (!capsule) free_handle(handle);
