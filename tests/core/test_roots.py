@@ -49,7 +49,7 @@ def test_a_root_outlives_its_pages(codec):
         buffer.extend({"obs": frames})
         held.append(buffer.stats().held_bytes)
     assert_same_bits(buffer[:]["obs"].numpy(), frames[-500:])
-    assert digests(buffer) == digests(filled(frames, codec=codec))
+    assert digests(buffer) == digests(filled(frames[500:], codec=codec))
     assert max(held) < 1 << 20 < 30 * filled(frames, codec=codec).stats().held_bytes / 2
 
 

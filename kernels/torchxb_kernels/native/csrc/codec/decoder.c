@@ -17,11 +17,13 @@ static void copy_frame(const Decoder *d, uint8_t *out, const uint8_t *frame, siz
     else memcpy(out, frame, length);
 }
 
-/* Writes a frame to `out`, and to `second_out` unless that is null. A frame that the next item will not
- * need skips the cache, if its kind can be emitted. */
+/* Writes a frame to `out`, and to `second_out` unless that is null. A streamed output is never read, so
+ * its frames are decoded in slots, or emitted if the next item will not need them. Any other output has
+ * its frames decoded in place. */
 static void write_frame(Decoder *d, uint64_t at, size_t length, uint8_t *out, uint8_t *second_out) {
     Record record;
-    if (!d->is_in_sequence && at && read_record(d->field, at, length, &record) && txb_kinds[record.kind].emit) {
+    if (d->is_streaming && !d->is_in_sequence && at && read_record(d->field, at, length, &record) &&
+        txb_kinds[record.kind].emit) {
         if (!txb_base_frame(&d->cache, &record, length)) return;
         uint8_t *base = txb_cached_frame(&d->cache, record.base_at, length);
         if (base) {
