@@ -12,8 +12,7 @@ from toys import noise, sprite_frames
 
 def scrolling(count, side=48):
     """Shading that slides by: no byte stays, or repeats its neighbour, which defeats rle."""
-    rows, columns = np.ogrid[: side + 8, : side + 8]
-    ground = (7 * columns + rows // 4).astype(np.uint8)
+    ground = noise(side + 8) + np.arange(side + 8, dtype=np.uint8)[:, None] // 4
     corners = [(step % 8, 3 * step % 8) for step in range(count)]
     changes = np.arange(count, dtype=np.uint8)[:, None, None] * 37
     return np.stack([ground[y : y + side, x : x + side] for y, x in corners]) + changes
