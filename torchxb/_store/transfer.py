@@ -21,10 +21,10 @@ from typing import Any, NamedTuple
 from torchxb._core.array import Column, by_field
 from torchxb._core.field import Field
 from torchxb._core.pages import Pages
-from torchxb_kernels.format import LINK, RECORD_HEADER, SLACK, STACK_HEADER, Kind
+from torchxb_kernels.format import KINDS, LINK, RECORD_HEADER, SLACK, STACK_HEADER
 from torchxb_kernels.interface import Array, Block, Refs
 
-_DELTA = int(Kind.DELTA)
+_DELTAS = {int(kind) for kind, info in KINDS.items() if info.bases}
 _AFTER_LINK = RECORD_HEADER.size + LINK.size
 # A receiver remembers between one and two times this many pieces, at about 250 bytes each.
 _PIECES_REMEMBERED = 1 << 14
@@ -76,7 +76,7 @@ def _gather(sender: bytes, pages: Pages, refs: list[list[int]]) -> WriteBatch:
             number, start = divmod(at, pages.page_bytes)
             kind, size = RECORD_HEADER.unpack_from(views[number], start)
             records[at] = views[number][start : start + RECORD_HEADER.size + size].tobytes()
-            if kind == _DELTA:
+            if kind in _DELTAS:
                 wanted.append(_key_of(at, records[at]))
     return WriteBatch(sender, refs, stacks, records)
 
@@ -145,12 +145,13 @@ class _Mover:
         if copy and copy[1] >= horizon:
             return copy
         record = self._batch.records[at]
-        key_at = record[0] == _DELTA and self._record(_key_of(at, record), horizon)[0]
+        is_delta = record[0] in _DELTAS
+        key_at, needs = self._record(_key_of(at, record), horizon) if is_delta else (0, 0)
         here = self._reserve(len(record))
         if key_at:
             record = record[: RECORD_HEADER.size] + LINK.pack(here - key_at) + record[_AFTER_LINK:]
         self.parts.append(record)
-        copy = self._copies[at] = here, key_at or here
+        copy = self._copies[at] = here, needs or here
         return copy
 
     def _reserve(self, size: int) -> int:
