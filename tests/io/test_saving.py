@@ -50,6 +50,7 @@ def test_a_signal_at_any_moment_comes_out_and_leaves_one_whole_file(error, make,
         raise raised
 
     old, new = make(3), make(5)
+    old.save(path)
     start = time.perf_counter()
     new.save(path)
     seconds, whole, interruptions = time.perf_counter() - start, {path.read_bytes()}, 0
@@ -146,17 +147,19 @@ def test_macos_flushes_the_drives_cache_before_the_rename(is_supported, path, mo
     def control(descriptor, request):
         if not is_supported:
             raise OSError(errno.ENOTSUP, "Operation not supported")
-        calls.append((request, os.fstat(descriptor).st_size, path.exists()))
+        calls.append((request, os.fstat(descriptor).st_size, path.stat().st_size))
 
-    calls = []
+    holding(1).save(path)
+    calls, old_bytes = [], path.stat().st_size
     monkeypatch.setattr(atomic.fcntl, "F_FULLFSYNC", 51, raising=False)
     monkeypatch.setattr(atomic.fcntl, "fcntl", control)
     monkeypatch.setattr(
-        os, "fsync", lambda at: calls.append(("fsync", os.fstat(at).st_size, path.exists()))
+        os, "fsync", lambda at: calls.append(("fsync", os.fstat(at).st_size, path.stat().st_size))
     )
     holding(3).save(path)
     how = 51 if is_supported else "fsync"
-    assert calls == [(how, path.stat().st_size, False), (how, path.parent.stat().st_size, True)]
+    new_bytes, folder_bytes = path.stat().st_size, path.parent.stat().st_size
+    assert calls == [(how, new_bytes, old_bytes), (how, folder_bytes, new_bytes)]
 
 
 def test_zip_tools_read_a_saved_file(path):

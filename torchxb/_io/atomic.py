@@ -47,9 +47,11 @@ def replace_file(path: FilePath, write: Callable[[io.FileIO], None]) -> None:
                     error.filename = os.fspath(path)
                 raise
         write(files[-1])
-        with suppress(FileNotFoundError):
-            shutil.copymode(target, partial)
-        _flush(files[-1].fileno())
+        # Waiting for the disk triples a save's time, so it is done only if a file is at stake.
+        if is_replacing := target.exists():
+            with suppress(FileNotFoundError):
+                shutil.copymode(target, partial)
+            _flush(files[-1].fileno())
         if sys.platform == "win32":  # It cannot rename an open file.
             files[-1].close()
         try:
@@ -64,7 +66,15 @@ def replace_file(path: FilePath, write: Callable[[io.FileIO], None]) -> None:
             file.close()
         if not is_kept:
             partial.unlink(missing_ok=True)
-    _flush_folder(target.parent)
+    if is_replacing:
+        _flush_folder(target.parent)
+
+
+def flush_file(path: FilePath) -> None:
+    """Puts a new file on the disk, for a caller that will then remove the one that it succeeds."""
+    with io.FileIO(path, "r+") as file:
+        _flush(file.fileno())
+    _flush_folder(Path(path).parent)
 
 
 def _target(path: FilePath) -> Path:
