@@ -1,5 +1,6 @@
-"""Drop-in buffers for Stable-Baselines3's `replay_buffer_class` and `rollout_buffer_class`."""
+"""Stable-Baselines3 on compressed buffers: `compressed(Algorithm)`, and the drop-in classes."""
 
+from torchxb.sb3._algorithm import compressed
 from torchxb.sb3._callback import BufferStatsCallback
 from torchxb.sb3._her import HerReplayBuffer
 from torchxb.sb3._replay import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
@@ -13,4 +14,5 @@ __all__ = [
     "NStepReplayBuffer",
     "ReplayBuffer",
     "RolloutBuffer",
+    "compressed",
 ]
