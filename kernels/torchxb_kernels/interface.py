@@ -1,7 +1,8 @@
 """What torchxb hands to a host back end, and what each of them provides."""
 
+import enum
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -17,8 +18,6 @@ from torchxb_kernels.selection import Decoding, Index, Selectable
 Array: TypeAlias = NDArray[Any]
 Refs: TypeAlias = NDArray[np.int64]  # offsets of stacks; 0 is an observation of zeros
 Rows: TypeAlias = int | slice | NDArray[np.int64]  # an array names no row twice
-# A bit for each column that is a field's references; `put`'s arguments; and each item's stream.
-Write: TypeAlias = tuple[int, list[Array], list[Any], Rows, int, Refs]
 # (target, key, value): a string key sets an attribute of the target, and any other sets an item.
 Assignment: TypeAlias = tuple[Any, Any, Any]
 Compress: TypeAlias = Callable[[bytes], bytes]
@@ -79,6 +78,34 @@ class Block(NamedTuple):
     oldest: int = 0  # no stack in the block leads to an offset before this
 
 
+class Outcome(enum.IntEnum):
+    """How far `Encoder.append` got. append.c has the same numbers."""
+
+    DECLINED = 0  # It did nothing.
+    ENCODED = 1  # It made a block, which is yet to be committed.
+    WRITTEN = 2  # It did the whole write.
+
+
+# An Outcome; `Block.shifted` and `Block.unrelated`; and the Block's members if it is ENCODED.
+Appended: TypeAlias = tuple[int, int, int, Any]
+
+
+class Destination(NamedTuple):
+    """Where `move` lays its copies out."""
+
+    head: int
+    shift: int  # of the page size
+    reach: int  # how far back from the cursor an item may refer; beyond that it is copied again
+    known: Refs = np.zeros((0, 3), np.int64)  # the `Moved.copies` that are there already
+
+
+class Moved(NamedTuple):
+    refs: Refs
+    # A row for each stack or record: its old offset, its new one, and the oldest that it leads to.
+    copies: Refs
+    end: int
+
+
 class Encoder(Protocol):
     def encode(self, arrays: list[Array], streams: Refs, head: int) -> Block:
         """Encodes item 0 of each array, then item 1 of each, and so on, for offset `head`.
@@ -86,11 +113,21 @@ class Encoder(Protocol):
         If the last block does not end at `head` it was not committed, and is not referred to.
         """
 
-    def append(self, table: PageTable, write: Write) -> Block | None:
-        """A short cut: encodes the members' values for the table's head, and does the whole write.
+    def append(
+        self,
+        table: PageTable,
+        members: int,
+        columns: list[Array],
+        values: list[Any],
+        at: Rows,
+        any_shape: int,
+        streams: Refs,
+        then: Sequence[Assignment],
+    ) -> Appended:
+        """Tries a whole write in one call: `put`, with the values of some columns encoded.
 
-        It returns None if it did nothing, and a block with no references if it did it all.
-        Otherwise it has only encoded, and the block is yet to be committed.
+        `members` has a bit for each column that holds references into `table`. It stops at ENCODED
+        if the block needs a new page, or if a page would lose its last reference.
         """
 
     def forget_before(self, floor: int) -> None:
@@ -128,6 +165,12 @@ class HostKernels(Protocol):
     def check(self, table: PageTable, refs: Refs, span: int, expand: Expand, /) -> int:
         """Counts the leading references that are safe to decode and read at most `span` back."""
 
+    def move(self, table: PageTable, refs: Refs, to: Destination, outs: list[Array], /) -> Moved:
+        """Copies these stacks and all that they lead to, in order and with their sharing kept.
+
+        `outs` has an array for each page from `to.head` on. With none, it only counts.
+        """
+
     def draw(self, bits: np.random.BitGenerator, bound: int, count: int, /) -> Refs:
         """`RandomState(bits).randint(0, bound, count)`."""
 
@@ -144,8 +187,19 @@ class HostKernels(Protocol):
     ) -> bool:
         """Whether `put` would take these, but for the columns with a bit in `skipped`."""
 
-    def put(self, columns: list[Any], values: list[Any], at: Rows, any_shape: int, /) -> bool:
-        """Does every `column[at] = value` at once, reshaping those with a bit in `any_shape`."""
+    def put(
+        self,
+        columns: list[Any],
+        values: list[Any],
+        at: Rows,
+        any_shape: int,
+        then: Sequence[Assignment],
+        /,
+    ) -> bool:
+        """Does every `column[at] = value` and sets the attributes in `then`, all at once.
+
+        It reshapes the values that have a bit in `any_shape`.
+        """
 
     def gae(self, *arguments: Any) -> bool:
         """Takes rewards, values, episode starts, last values, last dones, gamma and lambda, and

@@ -23,7 +23,9 @@ def books(columns):
     """A field's pages, once its counts are found to be those of its rows."""
     field = columns[0]._field
     refs = np.concatenate([column._refs.ravel() for column in columns])
-    assert +Counter(field.pages.table.uses) == Counter(refs[refs != 0] >> field.pages.table.shift)
+    table = field.pages.table
+    uses = Counter({number: table.uses(number) for number in table.pages})
+    assert +uses == Counter(refs[refs != 0] >> table.shift)
     return field.pages.state(), field.items_written, refs
 
 
@@ -53,7 +55,7 @@ def items(pipeline, options):
 def test_the_same_pages_counts_and_rows(fill, pipeline):
     commits, results = [], []
     for options in {}, {"max_bytes": 1 << 40}:  # a budget has to see each block first
-        with mock.patch.object(Field, "commit", autospec=True, side_effect=Field.commit) as commit:
+        with mock.patch.object(Field, "stage", autospec=True, side_effect=Field.stage) as commit:
             results.append(books(fill(pipeline, options)))
         commits.append(commit.call_count)
     assert_same_bits(*results)

@@ -1,23 +1,38 @@
 """One compressed field: its pages, and the encoder that fills them."""
 
 import math
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from torchxb._core.codecs import Codec, expand
+from torchxb._core.compaction import SLACK_BYTES, Compaction, is_wasteful, return_freed_memory
 from torchxb._core.layout import LayoutFinder
-from torchxb._core.lock import Guard
+from torchxb._core.lock import Guard, commit
 from torchxb._core.pages import Allocate, Geometry, Pages
 from torchxb._core.values import conform
-from torchxb_kernels.format import KINDS, Kind
-from torchxb_kernels.interface import Array, Block, Encoder, EncoderConfig, HostKernels, Refs, Write
+from torchxb_kernels.format import KINDS
+from torchxb_kernels.interface import (
+    Array,
+    Assignment,
+    Block,
+    Encoder,
+    EncoderConfig,
+    HostKernels,
+    Outcome,
+    Refs,
+    Rows,
+)
 from torchxb_kernels.reference.records import read_record, read_stack
 
 _ITEMS_A_CHECK = 1 << 16
+WRITTEN = int(Outcome.WRITTEN)  # An enum's member takes long to look up.
+_REVIEWS_A_LAP = 8
+_LEAST_RAW_BYTES_BETWEEN_REVIEWS = 1 << 19
 
 
 @dataclass(frozen=True)
@@ -34,7 +49,7 @@ class FieldSpec:
 
 
 class Field:
-    """Callers hold `guard.lock`."""
+    """Holds the frames of a column and of its `next_` partner. Callers hold `guard.lock`."""
 
     def __init__(
         self,
@@ -51,11 +66,13 @@ class Field:
         self.guard = guard
         self.pages = Pages(spec.shape, spec.dtype.itemsize, geometry, allocate)
         self.items_written = 0
+        self.review_at = 0  # the value of `items_written` at which `review` is due
+        self._measured = 0, 0  # the live bytes as last counted, and until which item to trust that
         self._few = 4 * spec.streams  # as many items as may go between two looks at the layout
         self._finder = LayoutFinder(spec.shape, spec.dtype.itemsize)
         self._encoder: Encoder | None = None
         # (items written, head) at the last few page starts, for the recent rate.
-        self._marks = deque([(0, self.pages.head)], maxlen=5)
+        self._marks = [(0, self.pages.head)]
 
     def codec_in_use(self, refs: Refs) -> str:
         """The codec's name, or for `auto` what it chose for the newest frames of these items."""
@@ -65,7 +82,7 @@ class Field:
         for stack in (read_stack(table, ref) for ref in refs.tolist()):
             if stack.records[-1]:
                 kind = read_record(table, stack.records[-1], stack.frame_bytes).kind
-                chosen.add("rle" if kind == Kind.RAW else KINDS[kind].codec)
+                chosen.add(KINDS[kind].codec)
         return "+".join(sorted(chosen, reverse=True)) or "rle"
 
     def emptied(self) -> "Field":
@@ -90,60 +107,131 @@ class Field:
     ) -> Block:
         """The first step of an add, which changes nothing that is stored.
 
-        On the way it may tell `check` how many bytes the field would hold so far.
+        On the way it may tell `check` how many bytes it has made so far.
         """
         few = self._few
         if len(streams) <= few:
             return self._encode_run(arrays, streams, self.pages.head)
         # In runs, so that the layout can still be found if the data opens on a still scene.
-        data, refs = bytearray(), [list[int]() for _ in arrays]
+        data, refs, oldest = bytearray(), [list[int]() for _ in arrays], self.pages.head
         while (start := len(refs[0])) < len(streams):
             run = slice(start, start + (few if self._finder.is_unsure else max(few, 32)))
             head = self.pages.head + len(data)
             block = self._encode_run([array[run] for array in arrays], streams[run], head)
             data += block.data
+            oldest = min(oldest, block.oldest)
             if check:
-                check(self.pages.held_bytes + len(data))
+                check(len(data))
             for column, more in zip(refs, block.refs, strict=True):
                 column += more
-        return Block(data, refs, 0, 0)
+        return Block(data, refs, 0, 0, oldest)
 
     def _encode_run(self, arrays: list[Array], streams: Refs, head: int) -> Block:
         finder = self._finder
         if finder.is_unsure:
-            before = finder.layout
-            finder.search(arrays, streams)
-            if finder.layout != before:
-                self._encoder = None
-        # Put aside while it works: a fork from another thread may catch it half updated.
+            before = finder.layout, finder.columns_apart
+            try:
+                finder.search(arrays, streams)
+            finally:
+                if (finder.layout, finder.columns_apart) != before:
+                    self._encoder = None
+        # The encoder is put aside while it works, so that a child forked meanwhile makes a new one.
         encoder, self._encoder = self._encoder or self._new_encoder(), None
-        block = encoder.encode(arrays, streams, head)
-        self._encoder = encoder
-        finder.observe(block)
+        try:
+            block = encoder.encode(arrays, streams, head)
+        finally:
+            self._encoder = encoder
+        finder.observe(block.shifted, block.unrelated)
         return block
 
-    def append(self, write: Write) -> Block | None:
-        """Tries both steps of an add at once, as `Encoder.append` describes."""
-        encoder, finder, items = self._encoder, self._finder, len(write[-1])
+    def append(
+        self,
+        members: int,
+        columns: list[Array],
+        values: list[Any],
+        at: Rows,
+        any_shape: int,
+        streams: Refs,
+        then: Sequence[Assignment],
+    ) -> tuple[int, Block | None]:
+        """Tries `Encoder.append`. Returns its Outcome, and the block if that is ENCODED."""
+        encoder, finder, items = self._encoder, self._finder, len(streams)
         if encoder is None or finder.is_unsure or items > self._few:
-            return None
-        self._encoder = None
-        block = encoder.append(self.pages.table, write)
-        self._encoder = encoder
-        if block is not None:
-            finder.observe(block)
-            self.items_written += 0 if block.refs else items
-        return block
+            return Outcome.DECLINED, None
+        try:
+            self._encoder = None  # as in `_encode_run`
+            outcome, shifted, unrelated, block = encoder.append(
+                self.pages.table, members, columns, values, at, any_shape, streams, then
+            )
+        finally:
+            self._encoder = encoder
+        finder.observe(shifted, unrelated)
+        if outcome == WRITTEN:
+            self.items_written += items
+        return outcome, block and Block._make(block)
+
+    def stage(self, block: Block, replaced: list[int]) -> list[Assignment]:
+        """Writes a block past the head. The assignments put it in place of the `replaced` items."""
+        pages, items = self.pages, self.items_written + len(block.refs[0])
+        end = pages.stage(block.data)
+        assignments = pages.count(list(chain(*block.refs)), replaced, block.oldest, end)
+        assignments.append((self, "items_written", items))
+        if end - self._marks[-1][1] >= pages.page_bytes:
+            assignments.append((self, "_marks", [*self._marks[-4:], (items, end)]))
+        return assignments
 
     def commit(self, block: Block) -> None:
-        """The second step. Afterwards the block's references may be written to rows."""
-        pages = self.pages
-        pages.append(block.data)
-        for refs in block.refs:
-            pages.retain(refs)
-        self.items_written += len(refs)
-        if pages.head - self._marks[-1][1] >= pages.page_bytes:
-            self._marks.append((self.items_written, pages.head))
+        """Appends a block whose references are in no buffer's rows, and never die."""
+        commit(self.stage(block, []))
+
+    def drop_dead_pages(self) -> None:
+        self.pages.drop_dead(self._forget_before)
+
+    def review(self, columns: list[Refs]) -> None:
+        """Compacts the pages if that is due: see Note [Memory follows live content].
+
+        It does nothing unless `columns` hold all of the field's references.
+        """
+        pages, spec, items = self.pages, self.spec, self.items_written
+        least = _LEAST_RAW_BYTES_BETWEEN_REVIEWS // spec.item_bytes
+        self.review_at = items + max(spec.capacity // _REVIEWS_A_LAP, least, 1)
+        if pages.held_bytes <= SLACK_BYTES:
+            return
+        measured, trusted_until = self._measured
+        # The estimate is blind to sizes within a page, so it may be too high by about one.
+        guess = max(
+            pages.estimate_live_bytes() - pages.page_bytes, measured * (items < trusted_until)
+        )
+        if not is_wasteful(pages, guess) or not pages.are_all_references(columns):
+            return
+        with suppress(MemoryError):  # The write has succeeded, and the next review tries again.
+            compaction = Compaction(pages, self.kernels, columns, pages.head)
+            self._measured = compaction.live_bytes, items + spec.capacity // 2
+            if is_wasteful(pages, compaction.live_bytes):
+                commit(self.stage_compaction(compaction, columns, 0))
+                self.finish_compaction(compaction)
+        self.drop_dead_pages()
+
+    def stage_compaction(
+        self, compaction: Compaction, columns: list[Refs], new_items: int
+    ) -> list[Assignment]:
+        """Like `stage`, for a compaction, which may take some new items in."""
+        jump = compaction.end - self.pages.head  # These bytes are not part of the recent rate.
+        return [
+            *compaction.stage(columns),
+            (self, "items_written", self.items_written + new_items),
+            (self, "_marks", [(items + new_items, head + jump) for items, head in self._marks]),
+        ]
+
+    def finish_compaction(self, compaction: Compaction) -> None:
+        """Follows the commit. If it is cut short, the encoder only starts its streams afresh."""
+        encoder, self._encoder = self._encoder, None
+        if encoder is not None:
+            encoder.relocate(compaction.copies, compaction.end)
+        self._encoder, held = encoder, self.pages.held_bytes
+        self.drop_dead_pages()
+        if held > 2 * SLACK_BYTES:
+            return_freed_memory()
 
     def decode(self, refs: list[Refs], outs: list[Array]) -> None:
         """Decodes each contiguous array of references into its output."""
@@ -168,11 +256,16 @@ class Field:
             # The columns share most of their stacks, and those most of their records.
             refs = np.sort(np.concatenate([c[start : start + _ITEMS_A_CHECK] for c in columns]))
             refs = refs[np.diff(refs, prepend=0) != 0]
-            sound = self.kernels.check(pages.table, refs, span, expand)
-            if sound < refs.size:
-                raise ValueError(f"the item at {refs[sound]} of {self.spec.name!r} is damaged")
+            valid = self.kernels.check(pages.table, refs, span, expand)
+            if valid < refs.size:
+                raise ValueError(f"the item at {refs[valid]} of {self.spec.name!r} is damaged")
         pages.resume(live_refs)
-        self._marks = deque([(0, pages.head)], maxlen=5)
+        self._marks = [(0, pages.head)]
+        self.review(live_refs)  # Files of version 1 can be mostly dead pages.
+
+    def _forget_before(self, floor: int) -> None:
+        if self._encoder is not None:
+            self._encoder.forget_before(floor)
 
     def _new_encoder(self) -> Encoder:
         spec = self.spec
@@ -186,5 +279,6 @@ class Field:
             compress=self.codec.compressor(),
             layout=self._finder.layout,
             is_auto=self.codec.is_auto,
+            columns_apart=self._finder.columns_apart,
         )
         return self.kernels.new_encoder(config)

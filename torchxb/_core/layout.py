@@ -3,15 +3,18 @@
 The encoder shares a frame only after comparing its bytes, so a wrong layout costs memory and never
 correctness. Padding and still scenes can suggest a wrong one, so the search resumes whenever the
 current layout stops fitting.
+
+A column and its `next_` partner are usually one sequence: obs, next obs, the following obs. If the
+partner is several steps ahead, as in n-step transitions, each column is a sequence of its own.
 """
 
 import math
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import numpy as np
 
 from torchxb_kernels.format import MAX_FRAMES
-from torchxb_kernels.interface import Array, Block, Layout, Refs
+from torchxb_kernels.interface import Array, Layout, Refs
 
 _MIN_FRAME_BYTES = 32  # below this a record's headers outweigh its frame
 _MISSES_BEFORE_UNSTACKED = 8  # fewer are what the ends of short episodes look like
@@ -22,42 +25,62 @@ _MOST_ADDS_BETWEEN_SEARCHES = 512
 class LayoutFinder:
     def __init__(self, shape: tuple[int, ...], itemsize: int) -> None:
         self.layout = Layout()
+        self.columns_apart = False
+        self.is_unsure = True  # whether `search` should see the next add
         self._candidates = _candidates(shape, itemsize)
         self._misses = 0  # adds in a row that the layout did not fit
         self._search_at = 0
+        self._adds_apart = 0  # since the last search
         self._turn = 0  # streams take turns, since some may be frozen
-        self._earlier: dict[int, Array] = {}
+        self._earlier: dict[int, list[Array]] = {}  # a step that waits for its stream's next one
 
-    @property
-    def is_unsure(self) -> bool:
-        return self._misses >= self._search_at
-
-    def observe(self, block: Block) -> None:
-        if block.unrelated > block.shifted:
+    def observe(self, shifted: int, unrelated: int) -> None:
+        """Takes the counts of a `Block`."""
+        if unrelated > shifted:
             self._misses += 1
-        elif block.shifted:
+        elif shifted:
             self._misses, self._search_at = 0, 2
+        self.is_unsure = self._misses >= self._search_at
+        if self.columns_apart:  # That fits one-step pairs too, at twice the cost, so look again.
+            self._adds_apart += 1
+            self.is_unsure |= self._adds_apart > _MOST_ADDS_BETWEEN_SEARCHES // 4
 
     def search(self, arrays: list[Array], streams: Refs) -> None:
         """Looks at one stream's next change, which may take until a later call to show."""
         awaited = (stream for stream in streams.tolist() if stream in self._earlier)
         stream = next(awaited, int(streams[self._turn % len(streams)]))
-        seen = [self._earlier.pop(stream)] if stream in self._earlier else []
-        seen += [array[item] for item in np.flatnonzero(streams == stream)[:4] for array in arrays]
-        if len(seen) < 2:
-            self._earlier[stream] = seen[0].copy()
+        steps = [self._earlier.pop(stream)] if stream in self._earlier else []
+        items = np.flatnonzero(streams == stream)[:4]
+        steps += [[_as_bytes(array[item]) for array in arrays] for item in items]
+        joined = list(pairwise(chain(*steps)))
+        layout, is_apart = self._fitting(joined), False
+        if layout is None and len(steps) < 2:
+            self._earlier[stream] = [observation.copy() for observation in steps[0]]
             return
         self._earlier.clear()
-        self._turn += 1
+        self._turn, self._adds_apart = self._turn + 1, 0
         self._search_at = self._misses + min(max(self._misses, 1), _MOST_ADDS_BETWEEN_SEARCHES)
-        pairs = pairwise(map(_as_bytes, seen))
+        if layout is None and all(len(step) == 2 for step in steps):
+            apart = [pair for a, b in pairwise(steps) for pair in zip(a, b, strict=True)]
+            layout = self._fitting(apart)
+            is_apart = layout is not None or 8 * _changed(apart) < 7 * _changed(joined[1:])
+        if layout is not None:
+            self.layout, self.columns_apart = layout, is_apart
+        elif self._misses >= _MISSES_BEFORE_UNSTACKED and _changed(joined):
+            self.layout, self.columns_apart = Layout(), is_apart
+
+    def _fitting(self, pairs: list[tuple[Array, Array]]) -> Layout | None:
+        """The finest layout under which some pair's second is its first, moved on by a frame."""
         changes = [(a, b, int((a != b).argmax())) for a, b in pairs if not np.array_equal(a, b)]
         for layout in self._candidates:
             if any(_is_shifted(*change, layout) for change in changes):
-                self.layout = layout
-                return
-        if changes and self._misses >= _MISSES_BEFORE_UNSTACKED:
-            self.layout = Layout()
+                return layout
+        return None
+
+
+def _changed(pairs: list[tuple[Array, Array]]) -> int:
+    """How many bytes differ within the pairs."""
+    return sum(int(np.count_nonzero(a != b)) for a, b in pairs)
 
 
 def _candidates(shape: tuple[int, ...], itemsize: int) -> list[Layout]:
@@ -78,7 +101,7 @@ def _as_bytes(observation: Array) -> Array:
 
 
 def _is_shifted(before: Array, after: Array, changed: int, layout: Layout) -> bool:
-    """One byte that `changed` rules most layouts out, far sooner than all of them would."""
+    """Checks one `changed` byte first, which rejects most layouts without a full comparison."""
     run = math.prod(before.shape[layout.axis :]) // layout.frames
     is_newest = changed // run % layout.frames == layout.frames - 1
     moved_to = changed - run if is_newest else changed

@@ -1,9 +1,44 @@
-"""A buffer's lock."""
+"""A buffer's lock, and the commit that changes its state all at once.
 
+Note [One commit]
+Python runs a signal handler only between two bytecodes. So a write first does all that can fail,
+where no reader looks, and then makes every visible change (the rows, the pages' head and counts,
+and the buffer's cursor) inside one call that runs no bytecode. Whatever a handler raises or saves,
+it meets the old state or the new one. The fast paths do this in C and keep the GIL, which keeps
+out a fork by another thread too. `commit` does it for every other write. NumPy may release the GIL
+there, so it holds a lock that a fork waits for.
+"""
+
+import operator
 import os
 import threading
 import weakref
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import starmap
 from typing import Any, NoReturn
+
+from torchxb_kernels.interface import Assignment
+
+_commits = threading.RLock()
+_ACQUIRE, _RELEASE = (_commits.acquire,), (_commits.release,)
+
+
+def commit(assignments: Iterable[Assignment], first: tuple[Any, ...] = (bool,)) -> Any:
+    """Makes the `first` call, a C function and its arguments, and then the assignments.
+
+    Returns that call's result. See Note [One commit].
+    """
+    calls = [_ACQUIRE, first]
+    for target, key, value in assignments:
+        calls.append((setattr if type(key) is str else operator.setitem, target, key, value))
+    calls.append(_RELEASE)
+    try:
+        return list(starmap(operator.call, calls))[1]
+    except BaseException:
+        with suppress(RuntimeError):  # It is still held only if one of the calls failed.
+            _commits.release()
+        raise
 
 
 class Guard:
@@ -39,4 +74,7 @@ def _renew_locks() -> None:
 
 
 if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_commits.acquire, after_in_parent=_commits.release, after_in_child=_commits.release
+    )
     os.register_at_fork(after_in_child=_renew_locks)

@@ -1,11 +1,12 @@
 """The append-only pages that hold one field's stacks and records.
 
 Note [When a page may go]
-Items refer to stacks, and nothing that a stack leads to lies more than `span_pages` pages before
-it. So only references to stacks are counted, and a page goes once neither it nor the next
-`span_pages` hold a live stack or the head. Counts rise before a row is written and fall after, so
-an interruption can keep a page too long but never drop one early.
+Items refer to stacks, and stacks lead back to records, by at most `span_pages` pages. Each page
+counts the references to its stacks, and knows the oldest page that those stacks lead to. A page
+goes once it has no references, and no later page in use leads back to it or beyond. Encoders are
+told first, so that they never link to it again. The counts change in the same commit as the rows.
 
+Bytes past the head are only staged: no reference leads there, and the next write may replace them.
 A written byte never changes: a page that goes is released to the allocator, not overwritten.
 Whoever still holds it, such as a pickle in progress, reads it without the lock.
 """
@@ -16,8 +17,9 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from torchxb_kernels.format import LINK, MAX_FRAMES, RECORD_HEADER, SLACK, STACK_HEADER
-from torchxb_kernels.page_table import PageTable
+from torchxb_kernels.format import LINK, MAX_CHAIN, MAX_FRAMES, RECORD_HEADER, SLACK, STACK_HEADER
+from torchxb_kernels.interface import Assignment, Refs
+from torchxb_kernels.page_table import ADDED, OLDEST, USES, PageTable
 
 MAX_ITEM_BYTES = 1 << 28  # links are 32 bits, and must span a few of the largest pages
 _MAX_SPAN_BYTES = 1 << 31
@@ -36,7 +38,7 @@ class Geometry(NamedTuple):
         # Even on noise, every stream's last observation must stay within reach.
         span = min((4 * streams + 2) * item, _MAX_SPAN_BYTES)
         # Records never straddle pages: at 16 to a page, little is lost at the ends.
-        page = max(1 << 18, 2 * item, min(max(16 * item, span // 8), 1 << 26))
+        page = max(1 << 18, 2 * item, min(16 * item, 1 << 26))
         shift = (page - 1).bit_length()
         return cls(shift, -(-span >> shift))
 
@@ -53,6 +55,10 @@ class Geometry(NamedTuple):
         """How far back the encoder may look, given that it then writes an item and padding."""
         return (self.span_pages << self.shift) - 2 * (item_bytes + _MOST_OVERHEAD)
 
+    def copy_reach(self, item_bytes: int) -> int:
+        """The same for copying an item, each of whose frames may bring a whole chain of records."""
+        return max(0, self.reach(item_bytes) - MAX_CHAIN * (item_bytes + _MOST_OVERHEAD))
+
 
 class Pages:
     def __init__(
@@ -63,8 +69,8 @@ class Pages:
         self.table = PageTable(shape, itemsize, geometry.shift)
         self.page_bytes = 1 << geometry.shift
         self.head = self.page_bytes  # there is no page 0, so offset 0 can mean "zeros"
-        self._idle: set[int] = set()  # pages that may have no uses
-        self._last: tuple[int, memoryview] = 0, memoryview(b"")  # a page's start, and its bytes
+        self.floor = 0  # no page at or after this offset has gone
+        self._idle: set[int] = set()  # every page that has no references, and perhaps others
 
     @property
     def head(self) -> int:
@@ -76,33 +82,104 @@ class Pages:
 
     @property
     def held_bytes(self) -> int:
-        return max(0, len(self.table.pages) * self.page_bytes - -self.head % self.page_bytes)
+        pages = self.table.pages
+        unwritten = (next(reversed(pages), 0) + 1) * self.page_bytes - self.head
+        return max(0, len(pages) * self.page_bytes - max(unwritten, 0))
 
-    def append(self, data: bytes | bytearray) -> None:
-        """Appends whole or not at all: the head moves last."""
+    def estimate_live_bytes(self) -> int:
+        """Counts each page by the share of its references that are left.
+
+        That leaves out old keys which live items still need, so it tends to be low.
+        """
+        table = self.table
+        rows = np.flatnonzero(table.counts[:, USES] > 0)
+        sizes = np.minimum(self.head - (table.entries[rows, 0] << table.shift), self.page_bytes)
+        return int(sizes @ (table.counts[rows, USES] / table.counts[rows, ADDED]))
+
+    def are_all_references(self, columns: list[Refs]) -> bool:
+        """Whether no other array has references here, which moving the records would break."""
+        return bool(sum(map(np.count_nonzero, columns)) == self.table.counts[:, USES].sum())
+
+    def page_at(self, at: int) -> NDArray[np.uint8]:
+        """The page for an offset at or past the head. It is allocated if need be."""
+        number = at >> self.geometry.shift
+        if number not in self.table.pages:
+            page = self.allocate(self.page_bytes)
+            self._idle.add(number)
+            self.table.insert(number, page)
+        return self.table.pages[number]
+
+    def stage(self, data: bytes | bytearray) -> int:
+        """Writes bytes past the head, and returns where they end."""
         at, rest = self.head, memoryview(data)
         while rest:
-            start, page = self._last
-            if not 0 <= at - start < len(page):
-                start, page = self._last = self._page_at(at)
-            part = rest[: start + len(page) - at]
-            page[at - start : at - start + len(part)] = part
+            within = at % self.page_bytes
+            part = rest[: self.page_bytes - within]
+            self.page_at(at).data[within : within + len(part)] = part
             at, rest = at + len(part), rest[len(part) :]
-        self.head = at
+        return at
 
-    def retain(self, refs: Iterable[int]) -> None:
-        uses, shift = self.table.uses, self.geometry.shift
-        for ref in refs:
-            uses[ref >> shift] += 1
+    def count(
+        self, added: list[int], removed: list[int], oldest: int, end: int
+    ) -> list[Assignment]:
+        """The assignments that move the head to `end`, and count references in and out.
 
-    def release(self, refs: Iterable[int]) -> None:
-        uses, shift = self.table.uses, self.geometry.shift
-        for ref in filter(None, refs):
-            number = ref >> shift
-            uses[number] -= 1
-            if not uses[number]:
+        The stacks that were staged lead to no offset before `oldest`.
+        """
+        (shift, span), counts = self.geometry, self.table.counts
+        first_staged, rows = self.head >> shift, len(counts)
+        changed: dict[int, list[int]] = {}
+        for refs, uses, additions in (added, 1, 1), (removed, -1, 0):
+            for ref in filter(None, refs):
+                page = changed.get(ref >> shift)
+                if page is None:
+                    page = changed[ref >> shift] = counts[(ref >> shift) % rows].tolist()
+                page[USES] += uses
+                page[ADDED] += additions
+        assignments: list[Assignment] = [(self.table.head, 0, end)]
+        for number, page in changed.items():
+            if number >= first_staged:
+                page[OLDEST] = min(page[OLDEST], max(oldest >> shift, number - span))
+            if not page[USES]:
                 self._idle.add(number)
-                self._drop_unreachable()
+            assignments.append((counts, number % rows, page))
+        return assignments
+
+    def recount(self, refs: Refs, copies: Refs, end: int) -> list[Assignment]:
+        """Like `count`, when `refs` replace every reference and lead only to these `copies`."""
+        table, shift = self.table, self.geometry.shift
+        counts = self._counts_of([refs])
+        np.minimum.at(
+            counts[:, OLDEST], (copies[:, 1] >> shift) % len(counts), copies[:, 2] >> shift
+        )
+        self._idle.update(table.pages)
+        return [(table.head, 0, end), (table, "counts", counts)]
+
+    def drop_dead(self, forget_before: Callable[[int], None]) -> None:
+        """See Note [When a page may go]. After an interruption, the next call finishes the work."""
+        if not self._idle:
+            return
+        table, (shift, span) = self.table, self.geometry
+        last = self.head >> shift
+        needed = scanned = last + 1  # the oldest page that the pages from `scanned` on lead to
+        dead = []
+        for number in sorted(self._idle, reverse=True):
+            if table.uses(number):
+                self._idle.discard(number)
+                continue
+            for later in range(number + 1, min(number + span + 1, scanned)):
+                if table.uses(later):
+                    needed = min(needed, table.counts.item(later % len(table.counts), OLDEST))
+            scanned = min(scanned, number + 1)
+            if number > last or number < min(needed, last):
+                dead.append(number)
+        floor = max(((number + 1) << shift for number in dead if number < last), default=0)
+        if floor > self.floor:
+            forget_before(floor)
+            self.floor = floor
+        for number in dead:
+            table.remove(number)
+            self._idle.discard(number)
 
     def state(self) -> dict[str, Any]:
         """The live pages. Full ones are shared, not copied."""
@@ -118,7 +195,7 @@ class Pages:
         last, filled = divmod(self.head, self.page_bytes)
         if last < 1 or (filled and last not in state["pages"]):
             raise ValueError("the last page is missing")
-        for number, page in state["pages"].items():
+        for number, page in sorted(state["pages"].items()):
             size = self.page_bytes if number < last else filled + SLACK
             if not 1 <= number <= last or page.dtype != np.uint8 or page.shape != (size,):
                 raise ValueError(f"page {number} has the wrong number or size")
@@ -126,10 +203,8 @@ class Pages:
 
     def resume(self, live_refs: Iterable[NDArray[np.int64]]) -> None:
         """Makes adopted pages ready for appending."""
-        for refs in live_refs:
-            numbers, counts = np.unique(refs[refs != 0] >> self.geometry.shift, return_counts=True)
-            for number, count in zip(numbers.tolist(), counts.tolist(), strict=True):
-                self.table.uses[number] += count
+        self.table.counts = self._counts_of(live_refs)
+        self.table.counts[:, OLDEST] -= self.geometry.span_pages  # A file does not say more.
         self._idle.update(self.table.pages)
         last = self.head >> self.geometry.shift
         if last in self.table.pages:
@@ -137,23 +212,11 @@ class Pages:
             page[: len(saved)] = saved
             self.table.insert(last, page)
 
-    def _page_at(self, at: int) -> tuple[int, memoryview]:
-        number = at >> self.geometry.shift
-        if number not in self.table.pages:
-            self._drop_unreachable()
-            page = self.allocate(self.page_bytes)
-            self._idle.add(number)
-            self.table.insert(number, page)
-        return number << self.geometry.shift, self.table.pages[number].data
-
-    def _drop_unreachable(self) -> None:
-        """See Note [When a page may go]."""
-        uses, span = self.table.uses, self.geometry.span_pages
-        last = self.head >> self.geometry.shift
-        for number in list(self._idle):
-            if uses.get(number) or number not in self.table.pages:
-                self._idle.discard(number)
-            elif number + span < last and not any(map(uses.get, range(number, number + span + 1))):
-                self.table.remove(number)
-                self._idle.discard(number)
-                uses.pop(number, None)
+    def _counts_of(self, columns: Iterable[Refs]) -> Refs:
+        """The table's counts, had these been the only references and led to no other page."""
+        counts = np.zeros_like(self.table.counts)
+        for refs in columns:
+            rows = (refs[refs != 0] >> self.geometry.shift) % len(counts)
+            counts[:, USES] += np.bincount(rows, minlength=len(counts))
+        counts[:, ADDED], counts[:, OLDEST] = counts[:, USES], self.table.entries[:, 0]
+        return counts

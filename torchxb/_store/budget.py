@@ -1,12 +1,11 @@
 """Keeps a buffer within `max_bytes`, or with no budget warns if memory is going to run out."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 from torchxb._core.errors import warn
 from torchxb._core.field import Field
 from torchxb._core.stats import format_bytes
 from torchxb._store.memory import free_bytes
-from torchxb_kernels.interface import Block
 
 _ITEMS_BETWEEN_CHECKS = 128
 _SAFE_GROWTH_BYTES = 1 << 26
@@ -14,35 +13,27 @@ _SAFE_GROWTH_BYTES = 1 << 26
 
 class Budget:
     def __init__(self, max_bytes: int | None) -> None:
-        self._max_bytes = max_bytes
+        self.max_bytes = max_bytes
         self._items_until_check: float = 0
 
     def is_due(self, items: int) -> bool:
         """Whether a write of this many items should be checked."""
         self._items_until_check -= items
-        return self._items_until_check < 0 or self._max_bytes is not None
+        return self._items_until_check < 0 or self.max_bytes is not None
 
-    def check(self, blocks: Mapping[Field, Block], plain_bytes: int, used: float) -> None:
-        """Looks at a write that would commit `blocks` and leave this share of the rows `used`."""
-        if self._max_bytes is None:
-            self._warn_if_memory_will_run_out(blocks, plain_bytes, used)
-            return
-        pages = sum(field.pages.held_bytes + len(block.data) for field, block in blocks.items())
-        needed = pages + round(plain_bytes * used)
-        self.check_block(needed)
-
-    def check_block(self, needed: int) -> None:
-        """Also stops a long write as soon as its bytes alone are too many."""
-        if self._max_bytes is not None and needed > self._max_bytes:
+    def check_bytes(self, needed: int) -> None:
+        """Refuses a write that needs this many bytes, or a long one as soon as a part does."""
+        if self.max_bytes is not None and needed > self.max_bytes:
             raise MemoryError(
                 f"this add would take the buffer to {needed:,} bytes or more, and max_bytes is "
-                f"{self._max_bytes:,} ({format_bytes(self._max_bytes)}). Nothing was added. Raise "
+                f"{self.max_bytes:,} ({format_bytes(self.max_bytes)}). Nothing was added. Raise "
                 "max_bytes, lower the capacity, or try a stronger codec such as 'zstd'."
             )
 
-    def _warn_if_memory_will_run_out(
+    def warn_if_memory_will_run_out(
         self, fields: Collection[Field], plain: int, used: float
     ) -> None:
+        """`plain` is the size of the plain columns, and `used` the share of their rows in use."""
         self._items_until_check = _ITEMS_BETWEEN_CHECKS
         held = sum(field.pages.held_bytes for field in fields)
         full = sum(field.spec.capacity * (field.recent_bytes_per_item() or 0) for field in fields)

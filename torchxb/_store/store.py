@@ -1,6 +1,6 @@
-"""The storage core that every front stands on.
+"""The storage core that every buffer is built on.
 
-A front keeps its data in columns, which it may hand out or replace as it likes: ndarrays for small
+A buffer keeps its data in columns, which it may hand out or replace as it likes: ndarrays for small
 fields and compressed arrays for large ones. The store makes them, writes rows to several at once,
 and gathers batches from them. It knows nothing of cursors, episodes or SB3.
 
@@ -9,11 +9,9 @@ A usual sample is one call of `tensors`. A front that works on the values first 
 
 import operator
 import threading
-from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import repeat
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,47 +19,23 @@ import torch
 from torchxb._core.array import Column, CompressedArray, by_field, stored_array
 from torchxb._core.backends import host_kernels
 from torchxb._core.codecs import Codec
-from torchxb._core.field import Field, FieldSpec
+from torchxb._core.field import WRITTEN, Field, FieldSpec
 from torchxb._core.lock import Guard
 from torchxb._core.options import Options
 from torchxb._core.pages import MAX_ITEM_BYTES, Geometry
 from torchxb._core.stats import FieldStats, Stats, format_bytes
-from torchxb._core.values import conform, reshaped
 from torchxb._delivery.delivery import Delivery
 from torchxb._store.budget import Budget
+from torchxb._store.general_write import ColumnSet, GeneralWrite
+from torchxb._store.general_write import RowSpec as RowSpec
 from torchxb._store.ranges import ADD, DECODE, GATHER, profiler
 from torchxb._store.transfer import Receiver
-from torchxb_kernels.interface import Array, Assignment, Block, Refs, Rows
+from torchxb_kernels.interface import Array, Assignment, Refs, Rows
 from torchxb_kernels.selection import Index
 
 _COMPRESS_FROM_BYTES = 256  # below this an item needs a fast gather, not a codec
 # `auto` only shares vectors of floats. On Humanoid's, rle saves a fifth and doubles the time.
 _MOST_VECTOR_BYTES = 4096
-
-
-class RowSpec(NamedTuple):
-    """What a front says once about the columns that it writes."""
-
-    names: Sequence[str]  # for error messages
-    any_shape: int = 0  # a bit for each column that takes its values in any shape of the right size
-    other_bytes: int = 0  # of the plain columns that it keeps besides these
-
-
-class _Row(NamedTuple):
-    """What follows from the columns of a write. They seldom change from one to the next."""
-
-    columns: list[Any]
-    stored: list[Array]
-    groups: dict[Field, list[int]]
-    bits: int  # one for each compressed column
-    only_field: Field | None
-
-    @classmethod
-    def of(cls, columns: list[Any]) -> Self:
-        groups = by_field(columns)
-        bits = sum(1 << c for members in groups.values() for c in members)
-        only_field = next(iter(groups)) if len(groups) == 1 else None
-        return cls(columns.copy(), list(map(stored_array, columns)), groups, bits, only_field)
 
 
 class Store:
@@ -83,7 +57,7 @@ class Store:
         self._receivers: dict[Field, Receiver] = {}
         self._budget = Budget(options.byte_limit)
         self._fields: dict[str, Field] = {}
-        self._row = _Row.of([])
+        self._target = ColumnSet.of([])
         self._is_plain = False  # once it is, a write is no more than an assignment
 
     @property
@@ -100,7 +74,7 @@ class Store:
         """`count` columns of zeros that share their frames. Earlier ones stay readable."""
         if spec.item_bytes < _COMPRESS_FROM_BYTES:
             return [np.zeros(rows + spec.shape, spec.dtype) for _ in range(count)]
-        self._row = _Row.of([])  # or it would keep the earlier ones alive
+        self._target = ColumnSet.of([])  # or it would keep the earlier ones alive
         earlier = self._fields.get(spec.name)
         if earlier is not None and earlier.spec == spec:
             field = self._fields[spec.name] = earlier.emptied()
@@ -111,8 +85,8 @@ class Store:
     def new_field(self, spec: FieldSpec, geometry: Geometry) -> Field:
         if spec.item_bytes > MAX_ITEM_BYTES:
             raise ValueError(
-                f"an item of {spec.name!r} takes {format_bytes(spec.item_bytes)}, and the most is "
-                f"{format_bytes(MAX_ITEM_BYTES)}: split it into several fields"
+                f"an item of {spec.name!r} takes {spec.item_bytes:,} bytes, and the most is "
+                f"{MAX_ITEM_BYTES:,} ({format_bytes(MAX_ITEM_BYTES)}): split it into several fields"
             )
         codec, allocate = self.options.codec_for(spec.name), self.delivery.allocate_page
         is_vector = len(spec.shape) == 1 and spec.item_bytes <= _MOST_VECTOR_BYTES
@@ -136,11 +110,38 @@ class Store:
 
         Item `i` of those written, in C order, continues stream `streams[i]`. Columns that share
         frames are compared in the order given. Unless `wrapped`, the rows after `at` are unused.
-        `then` moves the buffer's cursor along with the rows.
+        `then` moves the buffer's cursor in the same commit as the rows: see Note [One commit].
+        A write may also compact a field, which rewrites the references in all of its rows.
         """
-        self._write_rows(spec, columns, values, at, streams, wrapped)
-        for target, key, value in then:
-            (setattr if isinstance(key, str) else operator.setitem)(target, key, value)
+        if profiler._is_profiler_enabled and ADD.is_closed:
+            ADD.around(self.write, spec, columns, values, at, streams, wrapped, then)
+            return
+        # The fast paths are one native call: for plain columns only, or with one compressed field.
+        if self._is_plain and self.kernels.put(columns, values, at, spec.any_shape, then):
+            return
+        target = self._target
+        if len(columns) != len(target.columns) or not all(
+            map(operator.is_, columns, target.columns)
+        ):
+            target = self._target = ColumnSet.of(columns)
+        is_check_due, field, encoded = self._budget.is_due(len(streams)), target.only_field, {}
+        if field is not None and self._budget.max_bytes is None:
+            outcome, block = field.append(
+                target.compressed, target.stored, values, at, spec.any_shape, streams, then
+            )
+            if outcome == WRITTEN:
+                if field.items_written >= field.review_at:
+                    field.review(target.refs_of(field))
+                return
+            if block is not None:
+                encoded = {field: block}
+
+        write = GeneralWrite(self.kernels, spec, target, values, at)
+        write.encode(streams, self._budget, encoded)
+        if is_check_due:
+            write.check(self._budget, wrapped)
+            self._is_plain = not self._fields and self._budget.max_bytes is None
+        write.commit(then)
 
     def receive(
         self,
@@ -152,74 +153,16 @@ class Store:
         then: Sequence[Assignment] = (),
     ) -> None:
         """Like `write`, for the values that `Sender.encode` made in another process."""
-        values = values.copy()
-        for field, members in by_field(columns).items():
+        target, encoded = ColumnSet.of(columns), {}
+        write = GeneralWrite(self.kernels, spec, target, values, at)
+        for field, members in target.groups.items():
             if field not in self._receivers:
                 self._receivers[field] = Receiver(field)
-            block = self._receivers[field].receive(values[members[0]])
-            for c in members:
-                values[c] = block
-        self.write(spec, columns, values, at, np.zeros_like(at), wrapped, then)
-
-    def _write_rows(
-        self,
-        spec: RowSpec,
-        columns: list[Any],
-        values: list[Any],
-        at: Rows,
-        streams: Refs,
-        wrapped: bool,
-    ) -> None:
-        if profiler._is_profiler_enabled and ADD.is_closed:
-            ADD.around(self._write_rows, spec, columns, values, at, streams, wrapped)
-            return
-        kernels = self.kernels
-        if self._is_plain and kernels.put(columns, values, at, spec.any_shape):
-            return
-
-        row = self._row
-        if len(columns) != len(row.columns) or not all(map(operator.is_, columns, row.columns)):
-            row = self._row = _Row.of(columns)
-        is_check_due = self._budget.is_due(len(streams))
-        if row.only_field and self.options.max_bytes is None:
-            block = row.only_field.append(
-                (row.bits, row.stored, values, at, spec.any_shape, streams)
-            )
-            if block is not None:
-                if not block.refs:
-                    return
-                values = [block if row.bits >> c & 1 else value for c, value in enumerate(values)]
-
-        # Step one: whatever can fail.
-        targets, fits = row.stored, kernels.fits(columns, values, at, spec.any_shape, row.bits)
-        sources = values.copy() if fits else _conform_plain(spec, columns, values, at)
-        encoded = []
-        for field, members in row.groups.items():
-            arrays, replaced, block = [], list[int](), values[members[0]]
-            is_encoded = type(block) is Block
-            for c in members:
-                old = targets[c][at]
-                if not is_encoded:
-                    arrays.append(field.conform(spec.names[c], values[c], old.shape))
-                replaced += old.tolist() if old.ndim == 1 else old.ravel().tolist()
-            if not is_encoded:
-                block = field.encode(arrays, streams, self._budget.check_block)
-            for c, refs in zip(members, block.refs, strict=True):
-                sources[c] = refs if old.ndim == 1 else np.reshape(refs, old.shape)
-            encoded.append((field, block, replaced))
-        if is_check_due:
-            plain = sum(target.nbytes for target in targets) + spec.other_bytes
-            used = 1 if wrapped else _end(at, len(targets[0])) / len(targets[0])
-            self._budget.check({field: block for field, block, _ in encoded}, plain, used)
-            self._is_plain = not self._fields and self.options.max_bytes is None
-
-        # Step two: readers see nothing until the one write of the rows.
-        for field, block, _ in encoded:
-            field.commit(block)
-        if not kernels.put(targets, sources, at, spec.any_shape):
-            _put_at_once(targets, _conform_plain(spec, targets, sources, at), at)
-        for field, _, replaced in encoded:
-            field.pages.release(replaced)
+            encoded[field] = self._receivers[field].receive(values[members[0]])
+        write.encode(at, self._budget, encoded)
+        if self._budget.is_due(len(at)):
+            write.check(self._budget, wrapped)
+        write.commit(then)
 
     def take(self, columns: list[Any], index: Sequence[Any]) -> list[Any]:
         """`column[index]` for each column, in fresh arrays. Indexes whole items only.
@@ -299,29 +242,3 @@ class StoreOwner:
     @max_bytes.setter
     def max_bytes(self, max_bytes: float | None) -> None:
         self._store.set_budget(max_bytes)
-
-
-Front = StoreOwner
-
-
-def _end(at: Rows, length: int) -> int:
-    """One past the highest row."""
-    return at.indices(length)[1] if isinstance(at, slice) else int(np.max(at, initial=-1)) + 1
-
-
-def _conform_plain(spec: RowSpec, columns: list[Any], values: list[Any], at: Rows) -> list[Any]:
-    conformed = values.copy()
-    for c, column in enumerate(columns):
-        if type(column) is not CompressedArray:
-            name, shape = spec.names[c], column[at].shape
-            value = reshaped(name, values[c], shape) if spec.any_shape >> c & 1 else values[c]
-            conformed[c] = conform(name, value, shape, column.dtype)
-    return conformed
-
-
-def _put_at_once(columns: list[Any], values: list[Array], at: Rows) -> None:
-    """Runs no Python between two columns, so no signal handler can see or leave half a row."""
-    if not all(column.flags.writeable for column in columns):
-        raise ValueError("assignment destination is read-only: one of the buffer's arrays is")
-    values = [value.copy() for value in values]  # they may be views of the rows themselves
-    deque(map(operator.setitem, columns, repeat(at), values), maxlen=0)

@@ -15,13 +15,13 @@ from torchxb._core.stats import Stats
 from torchxb._io import snapshot
 from torchxb._io.archive import refusing_damage
 from torchxb._io.snapshot import ColumnForm
-from torchxb._store.store import Front, RowSpec, Store
+from torchxb._store.store import RowSpec, Store, StoreOwner
 from torchxb_kernels.selection import Index
 
 _ONLY_FIELD = "observations"
 
 
-class CompressedBuffer(Front, BaseBuffer):
+class CompressedBuffer(StoreOwner, BaseBuffer):
     """Replaces the constructor of SB3's class, which would allocate uncompressed observations.
 
     Columns are ordinary attributes under SB3's names, since SB3 and callbacks read, change and

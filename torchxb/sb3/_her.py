@@ -16,11 +16,12 @@ from stable_baselines3.her.goal_selection_strategy import (
 
 from torchxb._core.array import Column
 from torchxb._core.options import OptionValues
+from torchxb._core.values import conform
 from torchxb._io.archive import FilePath, refusing_damage
 from torchxb._store.store import Store
 from torchxb.sb3._files import SavedBuffer
 from torchxb.sb3._replay import DictReplayBuffer
-from torchxb_kernels.interface import Array
+from torchxb_kernels.interface import Array, Assignment
 
 _GOAL_KEYS = ("achieved_goal", "desired_goal")
 _EPISODE_COLUMNS = ("ep_start", "ep_length")
@@ -102,7 +103,8 @@ class HerReplayBuffer(DictReplayBuffer, her.HerReplayBuffer):
         self.env = None
         self.infos = np.full((self.buffer_size, self.n_envs), {})  # SB3 makes a dict for each slot
         self._row = self._row._replace(
-            other_bytes=8 * (len(_EPISODE_COLUMNS) + 1) * self.infos.size
+            names=[*self._row.names, "ep_start"],
+            other_bytes=2 * 8 * self.infos.size,  # `ep_length` and `infos`
         )
 
     def _allocate(self, action_dtype: Any) -> None:
@@ -151,53 +153,26 @@ class HerReplayBuffer(DictReplayBuffer, her.HerReplayBuffer):
         if not all(0 <= array.min() <= array.max() < self.buffer_size for array in rows):
             raise ValueError("an episode lies outside the buffer")
 
-    def add(
-        self,
-        obs: Any,
-        next_obs: Any,
-        action: Any,
-        reward: Any,
-        done: Any,
-        infos: list[dict[str, Any]],
+    def _extend_write(
+        self, columns: list[Any], values: list[Any], then: list[Assignment], done: Any, infos: Any
     ) -> None:
-        """Stores one transition for each environment. If it raises, nothing has changed.
-
-        :param obs: The observations, with the environments on the first axis
-        :param next_obs: The observations that followed. At an episode's end, its last one
-        :param action: The actions taken
-        :param reward: The rewards
-        :param done: Whether each episode ended
-        :param infos: Each environment's info, whose `TimeLimit.truncated` marks a time limit
-        :raises ValueError: If a value has the wrong shape
-        :raises MemoryError: If the step would pass `max_bytes`
-        """
-        copies = None
+        """Has the commit of `add` keep SB3's record of the episodes too."""
+        row, size, starts = self.pos, self.buffer_size, self._current_ep_start
+        columns.append(self.ep_start)
+        values.append(starts)
+        for env in self.ep_length[row].nonzero()[0]:
+            # An episode that loses a step can no longer be sampled.
+            end = self.ep_start[row, env] + self.ep_length[row, env]
+            then.append((self.ep_length, (np.arange(row, end) % size, env), 0))
+        following = (row + 1) % size
+        for env in conform("dones", done, (self.n_envs,), self.dones.dtype).nonzero()[0]:
+            length = (following - starts[env]) % size
+            steps = (starts[env] + np.arange(length)) % size
+            then += (self.ep_length, (steps, env), length), (starts, env, following)
         if self.copy_info_dict:
             copies = np.empty(self.n_envs, object)
             copies[:] = deepcopy(infos)
-        with self._store.lock:
-            row, starts = self.pos, self._current_ep_start.copy()
-            old = self.ep_length[row].nonzero()[0]
-            ends = [(e, self.ep_start[row, e] + self.ep_length[row, e]) for e in old]
-            try:
-                super().add(obs, next_obs, action, reward, done, infos)
-                self._keep_books(row, starts, ends, copies, is_added=True)
-            except (KeyboardInterrupt, SystemExit):  # which may come once the row is written
-                self._keep_books(row, starts, ends, copies, is_added=self.pos != row)
-                raise
-
-    def _keep_books(
-        self, row: int, starts: Array, ends: list[Any], infos: Array | None, is_added: bool
-    ) -> None:
-        """Follows an add to `row`. Takes what was so before that, and so may be run again."""
-        for e, end in ends:  # an episode that has lost a step can no longer be sampled
-            self.ep_length[np.arange(row, end) % self.buffer_size, e] = 0
-        if is_added:
-            self.ep_start[row] = self._current_ep_start[:] = starts
-            if infos is not None:
-                self.infos[row] = infos
-            for e in self.dones[row].nonzero()[0]:
-                self._compute_episode_length(int(e))
+            then.append((self.infos, row, copies))
 
     def reset(self) -> None:
         """Empties the buffer, and forgets its episodes."""

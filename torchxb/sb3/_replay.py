@@ -14,7 +14,7 @@ from torchxb._core.array import Column
 from torchxb._core.options import Backend, Options, Storage
 from torchxb.sb3._files import SavedBuffer
 from torchxb.sb3._n_step import check_gamma, check_n_step, n_step_returns
-from torchxb_kernels.interface import Array
+from torchxb_kernels.interface import Array, Assignment
 from torchxb_kernels.selection import Draw, Masked
 
 _global_bits = np.random.get_bit_generator  # type: ignore[attr-defined]
@@ -53,6 +53,9 @@ class ReplayBuffer(SavedBuffer, buffers.ReplayBuffer):
     _ADDED = ("actions", "rewards", "dones", "timeouts")
     _SMALL: ClassVar[tuple[str, ...]] = _ADDED
     _ARGUMENTS = (*SavedBuffer._ARGUMENTS, "n_steps", "gamma")
+
+    # A subclass's method that adds its own columns, values and assignments to the commit of `add`.
+    _extend_write: Any = None
 
     next_observations: Any
     gamma: Any
@@ -110,10 +113,10 @@ class ReplayBuffer(SavedBuffer, buffers.ReplayBuffer):
         """
         timeouts = []
         if self.handle_timeout_termination:
-            for info in infos:  # for a few environments, quicker than a comprehension
+            for info in infos:  # For a few environments, this is quicker than a comprehension.
                 timeouts.append(info.get("TimeLimit.truncated", False))
         else:
-            timeouts = [False] * self.n_envs  # `converted` may have set the row's
+            timeouts = [False] * self.n_envs  # `converted` may have set the row's old ones.
         columns = [self.observations, self.next_observations]
         values = [obs, next_obs, action, reward, done, timeouts]
         if self._is_dict:
@@ -122,8 +125,14 @@ class ReplayBuffer(SavedBuffer, buffers.ReplayBuffer):
         columns += self.actions, self.rewards, self.dones, self.timeouts
         store = self._store
         with store.lock:
+            pos = self.pos
+            then: list[Assignment] = [(self, "pos", pos + 1)]
+            if pos + 1 == self.buffer_size:
+                then = [(self, "pos", 0), (self, "full", True)]
             try:
-                store.write(self._row, columns, values, self.pos, self._streams, self.full)
+                if self._extend_write is not None:
+                    self._extend_write(columns, values, then, done, infos)
+                store.write(self._row, columns, values, pos, self._streams, self.full, then)
             except ValueError as error:
                 if len(infos) != self.n_envs:
                     error.add_note(
@@ -131,12 +140,6 @@ class ReplayBuffer(SavedBuffer, buffers.ReplayBuffer):
                         f"infos. buffer.converted(n_envs={len(infos)}) makes one to match."
                     )
                 raise
-            # Ctrl-C here must not leave `pos` at the end, or wrapped and not `full`.
-            if self.pos + 1 == self.buffer_size:
-                self.full = True
-                self.pos = 0
-            else:
-                self.pos += 1
 
     def reset(self) -> None:
         """Empties the buffer. Under `max_bytes` it also clears the rows, to free their memory."""

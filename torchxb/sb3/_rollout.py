@@ -15,7 +15,7 @@ from torchxb._core.backends import host_kernels
 from torchxb._core.options import Backend, Options, Storage
 from torchxb._core.values import as_array
 from torchxb.sb3._base import CompressedBuffer
-from torchxb_kernels.interface import Array
+from torchxb_kernels.interface import Array, Assignment
 
 Names = tuple[str, ...]
 
@@ -114,10 +114,10 @@ class RolloutBuffer(CompressedBuffer, buffers.RolloutBuffer):
                 )
             columns = self._unnest(self.observations)
             columns += [getattr(self, name) for name in self._ADDED]
-            self._store.write(self._row, columns, values, self.pos, self._streams, False)
+            then: list[Assignment] = [(self, "pos", self.pos + 1)]
             if self.pos + 1 == self.buffer_size:
-                self.full = True
-            self.pos += 1
+                then.append((self, "full", True))
+            self._store.write(self._row, columns, values, self.pos, self._streams, False, then)
 
     def compute_returns_and_advantage(self, last_values: torch.Tensor, dones: Array) -> None:
         """Fills `advantages` and `returns` by GAE, with the same bits as SB3's.

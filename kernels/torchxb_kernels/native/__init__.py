@@ -14,6 +14,7 @@ from torchxb_kernels.native._native import (
 from torchxb_kernels.native.decoder import check, decode, read, take
 from torchxb_kernels.native.draws import draw
 from torchxb_kernels.native.encoder import Encoder
+from torchxb_kernels.native.mover import move
 from torchxb_kernels.native.zstd import link_zstd
 
 link_zstd()
@@ -31,6 +32,7 @@ __all__ = [
     "instruction_set",
     "instruction_sets",
     "is_aligned",
+    "move",
     "new_encoder",
     "put",
     "read",

@@ -1,6 +1,7 @@
+from collections.abc import Sequence
 from typing import Any
 
-from torchxb_kernels.interface import Array, Compress, Expand, Refs, Rows, Write
+from torchxb_kernels.interface import Appended, Array, Assignment, Compress, Expand, Refs, Rows
 from torchxb_kernels.selection import Index
 
 # The Split of encoder.h: frames, axis, run, chunk, extents, strides.
@@ -41,16 +42,27 @@ def append(
     encoder: object,
     like: Array,
     entries: Refs,
-    shift: int,
-    uses: dict[int, int],
+    counts: Refs,
     head: Refs,
-    write: Write,
+    shift: int,
+    members: int,
+    columns: list[Array],
+    values: list[Any],
+    at: Rows,
+    any_shape: int,
+    streams: Refs,
+    then: Sequence[Assignment],
     /,
-) -> tuple[bytes, list[list[int]], int, int] | None: ...
+) -> Appended: ...
+def move(
+    field: _Field, refs: Refs, head: int, shift: int, reach: int, outs: list[Array], known: Refs, /
+) -> tuple[int, bytes]: ...
 def fits(
     columns: list[Any], values: list[Any], at: Rows, any_shape: int, skipped: int, /
 ) -> bool: ...
-def put(columns: list[Any], values: list[Any], at: Rows, any_shape: int, /) -> bool: ...
+def put(
+    columns: list[Any], values: list[Any], at: Rows, any_shape: int, then: Sequence[Assignment], /
+) -> bool: ...
 def take(columns: list[Any], index: Index, /) -> list[Array] | None: ...
 def draw(bit_generator: object, bound: int, count: int, /) -> Refs | None: ...
 def gae(*arguments: Any) -> bool: ...

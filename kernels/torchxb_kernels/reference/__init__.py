@@ -7,6 +7,7 @@ import numpy as np
 from torchxb_kernels.interface import Array, Refs
 from torchxb_kernels.reference.decoder import check, decode, read
 from torchxb_kernels.reference.encoder import Encoder
+from torchxb_kernels.reference.mover import move
 from torchxb_kernels.reference.tree import tree_find, tree_set
 from torchxb_kernels.selection import take
 
@@ -22,6 +23,7 @@ __all__ = [
     "gae",
     "instruction_set",
     "is_aligned",
+    "move",
     "new_encoder",
     "put",
     "read",

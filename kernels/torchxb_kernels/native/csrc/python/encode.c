@@ -116,9 +116,8 @@ static PyObject *list_refs(const Input *input, const int64_t *refs) {
 }
 
 PyObject *txb_block_tuple(const Block *block, const Input *input, const int64_t *refs) {
-    const size_t size = refs ? block->size : 0;
-    return Py_BuildValue("NNnnK", PyBytes_FromStringAndSize((const char *)block->bytes, (Py_ssize_t)size),
-                         refs ? list_refs(input, refs) : PyList_New(0), block->shifted, block->unrelated,
+    return Py_BuildValue("NNnnK", PyBytes_FromStringAndSize((const char *)block->bytes, (Py_ssize_t)block->size),
+                         list_refs(input, refs), block->shifted, block->unrelated,
                          (unsigned long long)block->oldest);
 }
 

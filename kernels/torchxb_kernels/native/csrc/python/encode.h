@@ -20,7 +20,7 @@ typedef struct {
  * with an exception. */
 const Block *txb_encode(PyObject *encoder, const Input *input, uint64_t head, int64_t *refs);
 
-/* The Block of interface.py, as a tuple. With no `refs` it has only its counts. */
+/* The Block of interface.py, as a tuple. */
 PyObject *txb_block_tuple(const Block *block, const Input *input, const int64_t *refs);
 
 #endif

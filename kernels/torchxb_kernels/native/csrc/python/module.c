@@ -88,7 +88,7 @@ static PyMethodDef methods[] = {
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = methods};
 
 /* Each python/NAME.c lists its own functions in txb_NAME_methods. */
-#define PARTS(X) X(append) X(array) X(decode) X(draw) X(encode) X(gae) X(pack) X(put) X(take) X(tree)
+#define PARTS(X) X(append) X(array) X(decode) X(draw) X(encode) X(gae) X(move) X(pack) X(put) X(take) X(tree)
 #define DECLARE(name) extern PyMethodDef txb_##name##_methods[];
 #define LIST(name) txb_##name##_methods,
 PARTS(DECLARE)

@@ -108,23 +108,54 @@ int txb_put(PyObject *columns, PyObject *values, const Rows *rows, uint64_t any_
     return fits;
 }
 
-static PyObject *put_rows(PyObject *const *args, Py_ssize_t count, int for_real) {
-    if (count != 5 - for_real || !PyList_Check(args[0]) || !PyList_Check(args[1]))
-        return PyErr_Format(PyExc_TypeError, "expected columns, values, rows and masks");
-    Rows rows;
-    uint64_t any_shape = PyLong_AsUnsignedLongLongMask(args[3]);
-    uint64_t skipped = for_real ? 0 : PyLong_AsUnsignedLongLongMask(args[4]);
-    if (PyErr_Occurred()) return NULL;
-    return PyBool_FromLong(txb_read_rows(args[2], &rows) &&
-                           txb_put(args[0], args[1], &rows, any_shape, skipped, for_real));
+int txb_read_attributes(PyObject *assignments, Attributes *attributes) {
+    int is_list = PyList_CheckExact(assignments);
+    if (!is_list && !PyTuple_CheckExact(assignments)) return 0;
+    attributes->count = is_list ? PyList_Size(assignments) : PyTuple_Size(assignments);
+    if (attributes->count > MAX_ATTRIBUTES) return 0;
+    for (Py_ssize_t i = 0; i < attributes->count; i++) {
+        PyObject *one = is_list ? PyList_GetItem(assignments, i) : PyTuple_GetItem(assignments, i);
+        if (!PyTuple_CheckExact(one) || PyTuple_Size(one) != 3) return 0;
+        attributes->targets[i] = PyTuple_GetItem(one, 0);
+        attributes->names[i] = PyTuple_GetItem(one, 1);
+        attributes->values[i] = PyTuple_GetItem(one, 2);
+        if (!PyUnicode_CheckExact(attributes->names[i])) return 0;
+    }
+    return 1;
+}
+
+int txb_set_attributes(const Attributes *attributes) {
+    for (Py_ssize_t i = 0; i < attributes->count; i++)
+        if (PyObject_SetAttr(attributes->targets[i], attributes->names[i], attributes->values[i]) < 0) return 0;
+    return 1;
+}
+
+/* Checks the arguments that `fits` and `put` share. Returns 0 with an exception. */
+static int read_write(PyObject *const *args, Py_ssize_t count, uint64_t *any_shape) {
+    if (count != 5 || !PyList_Check(args[0]) || !PyList_Check(args[1]))
+        PyErr_SetString(PyExc_TypeError, "expected columns, values, rows, a mask and one more argument");
+    else *any_shape = PyLong_AsUnsignedLongLongMask(args[3]);
+    return !PyErr_Occurred();
 }
 
 static PyObject *fits(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    return put_rows(args, count, 0);
+    Rows rows;
+    uint64_t any_shape = 0;
+    if (!read_write(args, count, &any_shape)) return NULL;
+    uint64_t skipped = PyLong_AsUnsignedLongLongMask(args[4]);
+    if (PyErr_Occurred()) return NULL;
+    return PyBool_FromLong(txb_read_rows(args[2], &rows) && txb_put(args[0], args[1], &rows, any_shape, skipped, 0));
 }
 
 static PyObject *put(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    return put_rows(args, count, 1);
+    Rows rows;
+    Attributes then;
+    uint64_t any_shape = 0;
+    if (!read_write(args, count, &any_shape)) return NULL;
+    if (!txb_read_rows(args[2], &rows) || !txb_read_attributes(args[4], &then) ||
+        !txb_put(args[0], args[1], &rows, any_shape, 0, 1))
+        Py_RETURN_FALSE;
+    return txb_set_attributes(&then) ? Py_NewRef(Py_True) : NULL;
 }
 
 PyMethodDef txb_put_methods[] = {{"fits", FAST(fits), NULL}, {"put", FAST(put), NULL}, {NULL, NULL, 0, NULL}};

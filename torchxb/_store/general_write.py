@@ -1,0 +1,158 @@
+"""The write that takes any rows and values: it checks, encodes, stages, and then commits once."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from torchxb._core.array import CompressedArray, by_field, stored_array
+from torchxb._core.compaction import Compaction
+from torchxb._core.field import Field
+from torchxb._core.lock import commit
+from torchxb._core.values import conform, reshaped
+from torchxb._store.budget import Budget
+from torchxb_kernels.interface import Array, Assignment, Block, HostKernels, Refs, Rows
+
+_CHEAP_COPY_BYTES = 1 << 24
+
+
+class RowSpec(NamedTuple):
+    """What a buffer says once about the columns that it writes."""
+
+    names: Sequence[str]  # for error messages
+    any_shape: int = 0  # a bit for each column that takes its values in any shape of the right size
+    other_bytes: int = 0  # of the plain columns that it keeps besides these
+
+
+class ColumnSet(NamedTuple):
+    """What follows from the columns of a write. They seldom change from one write to the next."""
+
+    columns: list[Any]
+    stored: list[Array]  # each plain column itself, and each compressed one's references
+    groups: dict[Field, list[int]]
+    compressed: int  # a bit for each compressed column
+    only_field: Field | None
+
+    @classmethod
+    def of(cls, columns: list[Any]) -> Self:
+        groups = by_field(columns)
+        bits = sum(1 << c for members in groups.values() for c in members)
+        only_field = next(iter(groups)) if len(groups) == 1 else None
+        return cls(columns.copy(), list(map(stored_array, columns)), groups, bits, only_field)
+
+    def refs_of(self, field: Field) -> list[Refs]:
+        return [self.stored[c] for c in self.groups[field]]
+
+
+class GeneralWrite:
+    """One write's steps, in order. Nothing that a reader sees changes before `commit`."""
+
+    def __init__(
+        self, kernels: HostKernels, spec: RowSpec, target: ColumnSet, values: list[Any], at: Rows
+    ) -> None:
+        """Checks the values of the plain columns."""
+        self._kernels, self._spec, self._target, self._at = kernels, spec, target, at
+        fits = kernels.fits(target.columns, values, at, spec.any_shape, target.compressed)
+        self._values = values.copy() if fits else _conform_plain(spec, target.columns, values, at)
+        self._blocks: dict[Field, Block] = {}
+        self._replaced: dict[Field, list[int]] = {}  # the references that the rows now hold
+        self._compactions: dict[Field, Compaction] = {}
+
+    def encode(self, streams: Refs, budget: Budget, encoded: Mapping[Field, Block]) -> None:
+        """Puts references in place of each field's values. Some fields are `encoded` already."""
+        names, values, stored = self._spec.names, self._values, self._target.stored
+        for field, members in self._target.groups.items():
+            block, arrays, replaced = encoded.get(field), [], []
+            for c in members:
+                old = stored[c][self._at]
+                replaced += old.ravel().tolist()
+                if block is None:
+                    arrays.append(field.conform(names[c], values[c], old.shape))
+            if block is None:
+                block = field.encode(arrays, streams, budget.check_bytes)
+            for c, refs in zip(members, block.refs, strict=True):
+                values[c] = refs if old.ndim == 1 else np.reshape(refs, old.shape)
+            self._blocks[field], self._replaced[field] = block, replaced
+
+    def check(self, budget: Budget, wrapped: bool) -> None:
+        """Raises MemoryError if the result would pass the budget even without its dead records."""
+        stored = self._target.stored
+        plain = sum(array.nbytes for array in stored) + self._spec.other_bytes
+        used = 1 if wrapped else _end(self._at, len(stored[0])) / len(stored[0])
+        if budget.max_bytes is None:
+            budget.warn_if_memory_will_run_out(self._blocks, plain, used)
+            return
+        sizes = {f: f.pages.held_bytes + len(block.data) for f, block in self._blocks.items()}
+        needed = sum(sizes.values()) + round(plain * used)
+        for field, size in sizes.items():
+            if needed > budget.max_bytes:
+                needed -= self._plan_compaction(field, size)
+        if needed > budget.max_bytes:
+            for field in sizes:
+                field.drop_dead_pages()  # those that were only staged
+        budget.check_bytes(needed)
+
+    def commit(self, then: Sequence[Assignment]) -> None:
+        """Writes the rows, the pages' counts and `then` at once, and frees what has died."""
+        target, at, any_shape = self._target, self._at, self._spec.any_shape
+        assignments: list[Assignment] = []
+        for field, block in self._blocks.items():
+            if field in self._compactions:
+                compaction, refs = self._compactions[field], target.refs_of(field)
+                assignments += field.stage_compaction(compaction, refs, len(block.refs[0]))
+            else:
+                assignments += field.stage(block, self._replaced[field])
+        assignments += then
+        if self._kernels.fits(target.stored, self._values, at, any_shape, 0):
+            put = self._kernels.put, target.stored, self._values, at, any_shape, ()
+            if not commit(assignments, put):
+                raise RuntimeError("another thread changed a value while it was being added")
+        else:
+            commit([*self._row_assignments(), *assignments])
+        for field in self._blocks:
+            if field in self._compactions:
+                field.finish_compaction(self._compactions[field])
+            field.drop_dead_pages()
+            if field.items_written >= field.review_at:
+                field.review(target.refs_of(field))
+
+    def _row_assignments(self) -> list[Assignment]:
+        stored, at = self._target.stored, self._at
+        if not all(array.flags.writeable for array in stored):
+            raise ValueError("assignment destination is read-only: one of the buffer's arrays is")
+        values = _conform_plain(self._spec, stored, self._values, at)
+        # The values are copied, since they may be views of the rows themselves.
+        return [(array, at, value.copy()) for array, value in zip(stored, values, strict=True)]
+
+    def _plan_compaction(self, field: Field, size: int) -> int:
+        """Has the commit compact a field that would hold `size` bytes. Returns the bytes saved."""
+        pages, columns = field.pages, self._target.refs_of(field)
+        has_dead = any(self._replaced[field]) or pages.estimate_live_bytes() < pages.held_bytes
+        if not has_dead or not pages.are_all_references(columns):
+            return 0
+        end = pages.stage(self._blocks[field].data)
+        columns = [column.copy() for column in columns]
+        for column, c in zip(columns, self._target.groups[field], strict=True):
+            column[self._at] = self._values[c]
+        compaction = Compaction(pages, field.kernels, columns, end)
+        saved = size - compaction.live_bytes
+        # A large field that is nearly all live would double for a moment, and gain next to nothing.
+        if saved <= (size // 16 if size > _CHEAP_COPY_BYTES else 0):
+            return 0
+        self._compactions[field] = compaction
+        return saved
+
+
+def _end(at: Rows, length: int) -> int:
+    """One past the highest row."""
+    return at.indices(length)[1] if isinstance(at, slice) else int(np.max(at, initial=-1)) + 1
+
+
+def _conform_plain(spec: RowSpec, columns: list[Any], values: list[Any], at: Rows) -> list[Any]:
+    conformed = values.copy()
+    for c, column in enumerate(columns):
+        if type(column) is not CompressedArray:
+            name, shape = spec.names[c], column[at].shape
+            value = reshaped(name, values[c], shape) if spec.any_shape >> c & 1 else values[c]
+            conformed[c] = conform(name, value, shape, column.dtype)
+    return conformed
