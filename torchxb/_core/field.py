@@ -66,6 +66,7 @@ class Field:
         self.guard = guard
         self.pages = Pages(spec.shape, spec.dtype.itemsize, geometry, allocate)
         self.items_written = 0
+        self._copied_bytes = 0  # how far compactions have moved the head
         self.review_at = 0  # the value of `items_written` at which `review` is due
         self._measured = 0, 0  # the live bytes as last counted, and until which item to trust that
         self._few = 4 * spec.streams  # as many items as may go between two looks at the layout
@@ -73,6 +74,11 @@ class Field:
         self._encoder: Encoder | None = None
         # (items written, head) at the last few page starts, for the recent rate.
         self._marks = [(0, self.pages.head)]
+
+    @property
+    def bytes_encoded(self) -> int:
+        """A count that rises by the size of each block committed, and not by compactions."""
+        return self.pages.head - self._copied_bytes
 
     def codec_in_use(self, refs: Refs) -> str:
         """The codec's name, or for `auto` what it chose for the newest frames of these items."""
@@ -172,17 +178,26 @@ class Field:
 
     def stage(self, block: Block, replaced: list[int]) -> list[Assignment]:
         """Writes a block past the head. The assignments put it in place of the `replaced` items."""
-        pages, items = self.pages, self.items_written + len(block.refs[0])
-        end = pages.stage(block.data)
-        assignments = pages.count(list(chain(*block.refs)), replaced, block.oldest, end)
-        assignments.append((self, "items_written", items))
-        if end - self._marks[-1][1] >= pages.page_bytes:
-            assignments.append((self, "_marks", [*self._marks[-4:], (items, end)]))
-        return assignments
+        end = self.pages.stage(block.data)
+        return self.pages.count(list(chain(*block.refs)), replaced, block.oldest, end)
+
+    def tally(self, block: Block, end: int, is_rewrite: bool) -> list[Assignment]:
+        """The assignments that keep the statistics, for a write that leaves the head at `end`."""
+        items, size, marks = len(block.refs[0]), len(block.data), self._marks
+        copied = self, "_copied_bytes", self._copied_bytes + end - self.pages.head - size
+        # Only the bytes of new items count towards the recent rate, so the marks skip all others.
+        if skipped := end - self.pages.head - (0 if is_rewrite else size):
+            marks = [(count, head + skipped) for count, head in marks]
+        if is_rewrite:
+            return [copied, (self, "_marks", marks), (self, "review_at", self.review_at - items)]
+        items += self.items_written
+        if end - marks[-1][1] >= self.pages.page_bytes:
+            marks = [*marks[-4:], (items, end)]
+        return [copied, (self, "_marks", marks), (self, "items_written", items)]
 
     def commit(self, block: Block) -> None:
         """Appends a block whose references are in no buffer's rows, and never die."""
-        commit(self.stage(block, []))
+        commit(self.stage(block, []) + self.tally(block, self.pages.head + len(block.data), False))
 
     def drop_dead_pages(self) -> None:
         self.pages.drop_dead(self._forget_before)
@@ -208,20 +223,10 @@ class Field:
             compaction = Compaction(pages, self.kernels, columns, pages.head)
             self._measured = compaction.live_bytes, items + spec.capacity // 2
             if is_wasteful(pages, compaction.live_bytes):
-                commit(self.stage_compaction(compaction, columns, 0))
+                no_items = Block(b"", [[]], 0, 0)
+                commit(compaction.stage(columns) + self.tally(no_items, compaction.end, True))
                 self.finish_compaction(compaction)
         self.drop_dead_pages()
-
-    def stage_compaction(
-        self, compaction: Compaction, columns: list[Refs], new_items: int
-    ) -> list[Assignment]:
-        """Like `stage`, for a compaction, which may take some new items in."""
-        jump = compaction.end - self.pages.head  # These bytes are not part of the recent rate.
-        return [
-            *compaction.stage(columns),
-            (self, "items_written", self.items_written + new_items),
-            (self, "_marks", [(items + new_items, head + jump) for items, head in self._marks]),
-        ]
 
     def finish_compaction(self, compaction: Compaction) -> None:
         """Follows the commit. If it is cut short, the encoder only starts its streams afresh."""

@@ -48,9 +48,19 @@ class GeneralWrite:
     """One write's steps, in order. Nothing that a reader sees changes before `commit`."""
 
     def __init__(
-        self, kernels: HostKernels, spec: RowSpec, target: ColumnSet, values: list[Any], at: Rows
+        self,
+        kernels: HostKernels,
+        spec: RowSpec,
+        target: ColumnSet,
+        values: list[Any],
+        at: Rows,
+        part_of: ColumnSet | None = None,
     ) -> None:
-        """Checks the values of the plain columns."""
+        """Checks the values of the plain columns.
+
+        With `part_of`, it rewrites some of those columns in items that are stored already.
+        """
+        self._all, self._is_rewrite = part_of or target, part_of is not None
         self._kernels, self._spec, self._target, self._at = kernels, spec, target, at
         fits = kernels.fits(target.columns, values, at, spec.any_shape, target.compressed)
         self._values = values.copy() if fits else _conform_plain(spec, target.columns, values, at)
@@ -74,16 +84,17 @@ class GeneralWrite:
                 values[c] = refs if old.ndim == 1 else np.reshape(refs, old.shape)
             self._blocks[field], self._replaced[field] = block, replaced
 
-    def check(self, budget: Budget, wrapped: bool) -> None:
+    def check(self, budget: Budget, used_rows: int) -> None:
         """Raises MemoryError if the result would pass the budget even without its dead records."""
-        stored = self._target.stored
+        stored = self._all.stored
         plain = sum(array.nbytes for array in stored) + self._spec.other_bytes
-        used = 1 if wrapped else _end(self._at, len(stored[0])) / len(stored[0])
+        used = used_rows / len(stored[0])
         if budget.max_bytes is None:
             budget.warn_if_memory_will_run_out(self._blocks, plain, used)
             return
         sizes = {f: f.pages.held_bytes + len(block.data) for f, block in self._blocks.items()}
-        needed = sum(sizes.values()) + round(plain * used)
+        others = sum(f.pages.held_bytes for f in self._all.groups if f not in sizes)
+        needed = sum(sizes.values()) + others + round(plain * used)
         for field, size in sizes.items():
             if needed > budget.max_bytes:
                 needed -= self._plan_compaction(field, size)
@@ -98,10 +109,12 @@ class GeneralWrite:
         assignments: list[Assignment] = []
         for field, block in self._blocks.items():
             if field in self._compactions:
-                compaction, refs = self._compactions[field], target.refs_of(field)
-                assignments += field.stage_compaction(compaction, refs, len(block.refs[0]))
+                end = self._compactions[field].end
+                assignments += self._compactions[field].stage(self._all.refs_of(field))
             else:
+                end = field.pages.head + len(block.data)
                 assignments += field.stage(block, self._replaced[field])
+            assignments += field.tally(block, end, self._is_rewrite)
         assignments += then
         if self._kernels.fits(target.stored, self._values, at, any_shape, 0):
             put = self._kernels.put, target.stored, self._values, at, any_shape, ()
@@ -114,7 +127,7 @@ class GeneralWrite:
                 field.finish_compaction(self._compactions[field])
             field.drop_dead_pages()
             if field.items_written >= field.review_at:
-                field.review(target.refs_of(field))
+                field.review(self._all.refs_of(field))
 
     def _row_assignments(self) -> list[Assignment]:
         stored, at = self._target.stored, self._at
@@ -126,26 +139,21 @@ class GeneralWrite:
 
     def _plan_compaction(self, field: Field, size: int) -> int:
         """Has the commit compact a field that would hold `size` bytes. Returns the bytes saved."""
-        pages, columns = field.pages, self._target.refs_of(field)
+        pages, columns = field.pages, self._all.refs_of(field)
         has_dead = any(self._replaced[field]) or pages.estimate_live_bytes() < pages.held_bytes
         if not has_dead or not pages.are_all_references(columns):
             return 0
         end = pages.stage(self._blocks[field].data)
-        columns = [column.copy() for column in columns]
-        for column, c in zip(columns, self._target.groups[field], strict=True):
-            column[self._at] = self._values[c]
-        compaction = Compaction(pages, field.kernels, columns, end)
+        after = {id(column): column.copy() for column in columns}
+        for c in self._target.groups[field]:
+            after[id(self._target.stored[c])][self._at] = self._values[c]
+        compaction = Compaction(pages, field.kernels, [after[id(one)] for one in columns], end)
         saved = size - compaction.live_bytes
         # A large field that is nearly all live would double for a moment, and gain next to nothing.
         if saved <= (size // 16 if size > _CHEAP_COPY_BYTES else 0):
             return 0
         self._compactions[field] = compaction
         return saved
-
-
-def _end(at: Rows, length: int) -> int:
-    """One past the highest row."""
-    return at.indices(length)[1] if isinstance(at, slice) else int(np.max(at, initial=-1)) + 1
 
 
 def _conform_plain(spec: RowSpec, columns: list[Any], values: list[Any], at: Rows) -> list[Any]:

@@ -20,7 +20,7 @@ from torchxb._core.array import Column, CompressedArray, by_field, stored_array
 from torchxb._core.backends import host_kernels
 from torchxb._core.codecs import Codec
 from torchxb._core.field import WRITTEN, Field, FieldSpec
-from torchxb._core.lock import Guard
+from torchxb._core.lock import Guard, commit
 from torchxb._core.options import Options
 from torchxb._core.pages import MAX_ITEM_BYTES, Geometry
 from torchxb._core.stats import FieldStats, Stats, format_bytes
@@ -72,7 +72,8 @@ class Store:
 
     def new_columns(self, spec: FieldSpec, rows: tuple[int, ...], count: int) -> list[Column]:
         """`count` columns of zeros that share their frames. Earlier ones stay readable."""
-        if spec.item_bytes < _COMPRESS_FROM_BYTES:
+        is_plain = self.options.codec_for(spec.name).label == "plain"
+        if is_plain or spec.item_bytes < _COMPRESS_FROM_BYTES:
             return [np.zeros(rows + spec.shape, spec.dtype) for _ in range(count)]
         self._target = ColumnSet.of([])  # or it would keep the earlier ones alive
         earlier = self._fields.get(spec.name)
@@ -139,7 +140,7 @@ class Store:
         write = GeneralWrite(self.kernels, spec, target, values, at)
         write.encode(streams, self._budget, encoded)
         if is_check_due:
-            write.check(self._budget, wrapped)
+            write.check(self._budget, _used_rows(columns, at, wrapped))
             self._is_plain = not self._fields and self._budget.max_bytes is None
         write.commit(then)
 
@@ -161,8 +162,33 @@ class Store:
             encoded[field] = self._receivers[field].receive(values[members[0]])
         write.encode(at, self._budget, encoded)
         if self._budget.is_due(len(at)):
-            write.check(self._budget, wrapped)
+            write.check(self._budget, _used_rows(columns, at, wrapped))
         write.commit(then)
+
+    def rewrite(
+        self,
+        spec: RowSpec,
+        columns: list[Any],
+        values: list[Any],
+        at: Refs,
+        streams: Refs,
+        used_rows: int,
+        then: Sequence[Assignment] = (),
+    ) -> None:
+        """Like `write`, for rows that are in use. A column whose value is None is left alone."""
+        chosen = [c for c, value in enumerate(values) if value is not None]
+        any_shape = sum((spec.any_shape >> c & 1) << n for n, c in enumerate(chosen))
+        spec = spec._replace(names=[spec.names[c] for c in chosen], any_shape=any_shape)
+        target, values = ColumnSet.of([columns[c] for c in chosen]), [values[c] for c in chosen]
+        write = GeneralWrite(self.kernels, spec, target, values, at, ColumnSet.of(columns))
+        write.encode(streams, self._budget, {})
+        if self._budget.max_bytes is not None:
+            write.check(self._budget, used_rows)
+        write.commit(then)
+
+    def commit(self, then: Sequence[Assignment]) -> None:
+        """Makes these assignments all at once, as a write does."""
+        commit(then)
 
     def take(self, columns: list[Any], index: Sequence[Any]) -> list[Any]:
         """`column[index]` for each column, in fresh arrays. Indexes whole items only.
@@ -242,3 +268,12 @@ class StoreOwner:
     @max_bytes.setter
     def max_bytes(self, max_bytes: float | None) -> None:
         self._store.set_budget(max_bytes)
+
+
+def _used_rows(columns: list[Any], at: Rows, wrapped: bool) -> int:
+    """How many rows are in use once those `at` are written."""
+    if wrapped:
+        return len(columns[0])
+    if isinstance(at, slice):
+        return at.indices(len(columns[0]))[1]
+    return int(np.max(at, initial=-1)) + 1

@@ -6,21 +6,19 @@ static const Copied *fail(Mover *m, int status) {
 }
 
 const Copied *txb_mover_note(Mover *m, Copied copy) {
-    if (m->copy_count == m->capacity) {
-        size_t capacity = 2 * m->capacity + 256;
-        Copied *grown = realloc(m->copies, capacity * sizeof *grown);
-        if (!grown) return fail(m, TXB_NO_MEMORY);
-        m->copies = grown;
-        m->capacity = capacity;
-    }
-    m->copies[m->copy_count++] = copy;
-    return note_move(&m->newest, copy.from, m->copy_count) ? &m->copies[m->copy_count - 1] : fail(m, TXB_NO_MEMORY);
+    Copied *row = append_to(&m->copies, sizeof copy);
+    uint64_t *end = row ? entry_for(&m->newest, copy.from) : NULL;
+    if (!end) return fail(m, TXB_NO_MEMORY);
+    *row = copy;
+    *end = m->copies.size;
+    return row;
 }
 
 /* A copy that leads to nothing before `horizon`, or null. */
 static const Copied *usable_copy(const Mover *m, uint64_t from, uint64_t horizon) {
-    uint64_t place = moved_to(&m->newest, from);
-    return place && m->copies[place - 1].needs >= horizon ? &m->copies[place - 1] : NULL;
+    uint64_t end = m->newest.entries ? probe(&m->newest, from)->value : 0;
+    const Copied *copy = end ? (const Copied *)(m->copies.bytes + end) - 1 : NULL;
+    return copy && copy->needs >= horizon ? copy : NULL;
 }
 
 /* Moves the cursor on, and returns the bytes that it passed, or null if they are only counted. */
@@ -80,6 +78,6 @@ uint64_t txb_mover_move(Mover *m, uint64_t ref) {
 }
 
 void txb_mover_free(Mover *m) {
-    free(m->copies);
-    free(m->newest.slots);
+    free(m->copies.bytes);
+    free(m->newest.entries);
 }

@@ -4,7 +4,7 @@
 #define TXB_MOVE_H
 
 #include "codec/encoder.h"
-#include "pack/pack-walk.h"
+#include "pack/walk.h"
 
 typedef struct {
     const Field *source;
@@ -12,9 +12,8 @@ typedef struct {
     unsigned shift;
     const Page *outs; /* one for each page from the head's on; with too few, bytes are only counted */
     size_t out_count;
-    Copied *copies;
-    size_t copy_count, capacity;
-    Moves newest; /* from an offset in the source to its newest copy's place in `copies`, plus one */
+    List copies; /* of Copied */
+    Map newest;  /* from an offset in the source to where its newest copy ends in `copies` */
     int status;
 } Mover;
 

@@ -39,10 +39,10 @@ static PyObject *move_items(PyObject *module, PyObject *args) {
         for (size_t i = 0; i < items && !mover.status; i++)
             if (offsets[i]) offsets[i] = txb_mover_move(&mover, offsets[i]);
         end_kernel(&callback);
-        Py_ssize_t size = (Py_ssize_t)(mover.copy_count * sizeof(Copied));
+        Py_ssize_t size = (Py_ssize_t)mover.copies.size;
         result = mover.status ? txb_raise(mover.status)
                               : Py_BuildValue("KN", (unsigned long long)mover.cursor,
-                                              PyBytes_FromStringAndSize((const char *)mover.copies, size));
+                                              PyBytes_FromStringAndSize((const char *)mover.copies.bytes, size));
     }
     txb_mover_free(&mover);
     PyMem_Free(outs);
