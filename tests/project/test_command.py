@@ -62,8 +62,8 @@ def test_bench_compares_each_codec_and_back_end(command, tmp_path):
     line = "Sprites-v0 --transitions 200 --stack 4 --batch-size 2 --plot out.png"
     report, out = benchmarked(command, tmp_path, line)
     rows = {(row["codec"], row["backend"]): row for row in report["results"]}
-    assert list(rows)[:7] == [("", "")] + [
-        (codec, "native") for codec in ("auto", "none", "rle", "lz4", "zstd", "gzip")
+    assert list(rows)[:8] == [("", "")] + [
+        (codec, "native") for codec in ("auto", "none", "rle", "pixel", "lz4", "zstd", "gzip")
     ]
     assert {("auto", "numpy"), ("auto", "torch")} <= set(rows)
     sizes = {codec: row["bytes_per_transition"] for (codec, _), row in rows.items()}

@@ -47,7 +47,7 @@ def _host_problem(backend: Backend, device: torch.device) -> str | None:
     frames = np.tile(np.arange(40, dtype=np.uint8) // 8, (12, 40, 1))
     frames[np.arange(12), 3, np.arange(12)] = 255
     try:
-        for codec in ("rle", "lz4", "zstd", "gzip", "none"):
+        for codec in ("rle", "pixel", "lz4", "zstd", "gzip", "none"):
             buffer = TensorBuffer(len(frames), device=device, codec=codec, backend=backend)
             buffer.extend(frames)
             if not np.array_equal(buffer[:].cpu().numpy(), frames):
