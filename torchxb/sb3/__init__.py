@@ -3,6 +3,7 @@
 from torchxb.sb3._algorithm import compressed
 from torchxb.sb3._callback import BufferStatsCallback
 from torchxb.sb3._her import HerReplayBuffer
+from torchxb.sb3._prioritized import PrioritizedReplayBuffer
 from torchxb.sb3._replay import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 from torchxb.sb3._rollout import DictRolloutBuffer, RolloutBuffer
 
@@ -12,6 +13,7 @@ __all__ = [
     "DictRolloutBuffer",
     "HerReplayBuffer",
     "NStepReplayBuffer",
+    "PrioritizedReplayBuffer",
     "ReplayBuffer",
     "RolloutBuffer",
     "compressed",

@@ -36,13 +36,14 @@ def from_sb3(cls: Any, stock: Any, options: Mapping[str, Any]) -> Any:
     kind = next((kind for kind in _STOCK_CLASSES if isinstance(stock, kind)), None)
     if kind is None:
         raise TypeError(f"from_sb3() takes one of SB3's replay buffers, not {type(stock).__name__}")
-    if kind.__name__.removeprefix("Dict") != cls._KIND:
+    if kind.__name__.removeprefix("Dict") not in (cls._KIND, *cls._ALSO_FROM):
         raise TypeError(f"convert a {kind.__name__} with torchxb.sb3.{kind.__name__}.from_sb3()")
     arguments = {name: getattr(stock, name) for name in cls._ARGUMENTS if hasattr(stock, name)}
     buffer = _empty_like(stock, cls, arguments | dict(options))
     own = _attributes.own(stock, _bare(buffer))
     _attributes.copy_to_same_slots(stock, own, buffer)
     _copy_in_place(stock, buffer, buffer, cls._library_class().add if own else cls.add)
+    buffer._take_over(stock, np.arange(stock.size() * stock.n_envs))
     return buffer
 
 
@@ -82,6 +83,7 @@ def resized(
     # Only n-step returns and HER look beyond a transition, and must not look across a cut.
     looks_ahead = isinstance(copy, HerReplayBuffer) or getattr(copy, "n_steps", 1) > 1
     _replay(buffer, slots[order], copy, is_cut & looks_ahead, buffer._library_class().add)
+    copy._take_over(buffer, slots[order])
     return copy
 
 

@@ -17,6 +17,7 @@ from torchxb._io.snapshot import ColumnForm
 from torchxb.sb3 import _attributes, _convert
 from torchxb.sb3._base import CompressedBuffer
 from torchxb.sb3._spaces import dump_space, element_count, load_space
+from torchxb_kernels.interface import Refs
 
 _ALWAYS = "buffer_size", "observation_space", "action_space", "n_envs", "device", "backend"
 
@@ -29,6 +30,7 @@ class SavedBuffer(CompressedBuffer):
     """
 
     _KIND: ClassVar[str] = "ReplayBuffer"  # The class that can load the file.
+    _ALSO_FROM: ClassVar[tuple[str, ...]] = ()  # Other kinds that `from_sb3` takes.
     # Keywords of the constructor, each kept in the attribute of its name as a JSON value.
     _ARGUMENTS: ClassVar[tuple[str, ...]] = ("optimize_memory_usage", "handle_timeout_termination")
     _UNSAVED: ClassVar[dict[str, Any]] = {}  # Keywords that no file holds, with load's values.
@@ -54,6 +56,7 @@ class SavedBuffer(CompressedBuffer):
                 "observation_space": dump_space(self.observation_space),
                 "action_space": dump_space(self.action_space),
                 "arguments": self._arguments(),
+                **self._extra_state(),
             }
             try:
                 bare = self._library_class()._empty_for(state, columns, rows=1)
@@ -154,6 +157,7 @@ class SavedBuffer(CompressedBuffer):
                 setattr(buffer, name, columns[name])
             buffer.pos, buffer.full, buffer.device = state["pos"], state["full"], device
             buffer._check_loaded()
+            buffer._restore(state)
             _attributes.load(buffer, state["own_attributes"] if state["format"] > 1 else {}, bare)
         return buffer
 
@@ -181,6 +185,16 @@ class SavedBuffer(CompressedBuffer):
 
     def _check_loaded(self) -> None:
         """Raises ValueError if the values in `_ARRAYS` are impossible."""
+
+    def _extra_state(self) -> dict[str, Any]:
+        """More keys for a file, which `_restore` reads."""
+        return {}
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        """Reads the keys of `_extra_state`, once the columns and the cursor are in place."""
+
+    def _take_over(self, source: Any, slots: Refs) -> None:
+        """Ends a conversion, which has put these slots of `source` in this buffer's first ones."""
 
     def _saved_columns(self) -> dict[str, Column]:
         columns = {

@@ -191,7 +191,9 @@ class ReplayBuffer(SavedBuffer, buffers.ReplayBuffer):
         if self.n_steps != 1:
             return self._n_step_samples(batch_inds, env)
         shape = batch_inds.shape if type(batch_inds) is Draw else (len(batch_inds),)
-        index = [batch_inds, Draw(_global_bits(), self.n_envs, shape)]
+        return self._one_step_samples([batch_inds, Draw(_global_bits(), self.n_envs, shape)], env)
+
+    def _one_step_samples(self, index: list[Any], env: VecNormalize | None) -> Any:
         with self._store.lock:
             # A time limit is not the end of the task.
             dones = Masked(self.dones[..., None], self.timeouts[..., None])
@@ -201,9 +203,12 @@ class ReplayBuffer(SavedBuffer, buffers.ReplayBuffer):
             *observed, actions, ends, rewards = self._store.take(columns, index)
             return self._to_samples(observed, actions, ends, rewards, env)
 
-    def _n_step_samples(self, rows: Array, env: VecNormalize | None) -> Any:
+    def _n_step_samples(
+        self, rows: Array, env: VecNormalize | None, envs: Array | None = None
+    ) -> Any:
         n_steps, size, take = self.n_steps, self.buffer_size, self._store.take
-        envs = self._randint(self.n_envs, len(rows))
+        if envs is None:
+            envs = self._randint(self.n_envs, len(rows))
         with self._store.lock:
             *observed, actions = take(
                 [*self._unnest(self.observations), self.actions], (rows, envs)
