@@ -22,7 +22,7 @@ typedef struct {
     size_t (*encode_tile)(uint8_t *out, size_t limit, const uint8_t *frame, const uint8_t *base,
                           const TilePlace *place);
     /* Decodes a valid tile whose size is not 0: a key's, or a delta's over a copy of its base. */
-    void (*decode_tile)(uint8_t *frame, const uint8_t *tile, const TilePlace *place, int is_key);
+    void (*decode_tile)(uint8_t *frame, const uint8_t *tile, size_t size, const TilePlace *place, int is_key);
 } PixelLoops;
 
 /* These functions may read SLACK bytes past a tile, a frame or a record, and may write as many past

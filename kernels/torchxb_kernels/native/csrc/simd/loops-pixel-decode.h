@@ -73,12 +73,8 @@ TARGET ALWAYS_INLINE void put_rows(uint8_t *at, size_t plane_stride, const Row *
     }
 }
 
-/* A key's loops visit every block, and predict each row by the last. A delta's visit the marked blocks,
- * and predict a row by what is there already. */
-TARGET ALWAYS_INLINE uint64_t visited_blocks(uint64_t marked, size_t rows, int is_key) {
-    return is_key ? ~(uint64_t)0 >> (64 - (rows + 1) / 2) : marked;
-}
-
+/* In both forms, a key visits every block and predicts each row by the last. A delta visits only the
+ * marked blocks, and predicts a row by what is there already. */
 TARGET ALWAYS_INLINE void decode_residuals(Planes out, const uint8_t *tile, size_t rows, size_t columns,
                                            size_t channels, int is_key) {
     const uint64_t marked = marked_blocks(tile + RESIDUAL_HEADER, rows);
@@ -88,7 +84,7 @@ TARGET ALWAYS_INLINE void decode_residuals(Planes out, const uint8_t *tile, size
     Row pixels[MAX_CHANNELS];
     for (size_t c = 0; c < channels; c++) pixels[c] = filled_row(0);
     uint8_t *at = out.pixels;
-    for (uint64_t left = visited_blocks(marked, rows, is_key); left; left &= left - 1) {
+    for (uint64_t left = is_key ? ~(uint64_t)0 >> (64 - (rows + 1) / 2) : marked; left; left &= left - 1) {
         const size_t block = lowest_bit(left);
         Row residuals[2][MAX_CHANNELS];
         if (marked >> block & 1) {
@@ -114,42 +110,38 @@ TARGET ALWAYS_INLINE void decode_residuals(Planes out, const uint8_t *tile, size
 
 enum { LITERAL_STRIDE = TILE_PIXELS + SLACK };
 
-TARGET ALWAYS_INLINE void look_up_literals(uint8_t *literals, const PaletteTile *tile, size_t count,
+TARGET ALWAYS_INLINE void look_up_literals(uint8_t *literals, const PaletteTile *tile, const uint8_t *end,
                                            size_t channels) {
     const size_t bits = tile->bits, colour_count = tile->colour_count;
     const uint8_t *packed = tile->indices, *colours = tile->colours;
+    for (size_t c = 0; !bits && c < channels; c++)
+        memcpy(literals + c * LITERAL_STRIDE, colours + c * colour_count, colour_count);
     const Row kept = filled_row((uint8_t)((1u << bits) - 1));
-    for (size_t i = 0; i < count; i += TILE_COLUMNS, packed += 4 * bits) {
+    for (size_t i = 0; packed < end; i += TILE_COLUMNS, packed += 4 * bits) {
         Row found[MAX_CHANNELS];
         look_up_row(found, and_rows(unpack_row(packed, 0x11 * bits, 0x11 * bits), kept), colours, colour_count, channels);
         UNROLLED for (size_t c = 0; c < channels; c++) store_row(literals + c * LITERAL_STRIDE + i, found[c]);
     }
 }
 
-/* Unfolds the masks to four bytes for each row of the visited blocks. Returns the number of marks. */
-TARGET ALWAYS_INLINE size_t unfold_marks(uint8_t *marks, const PaletteTile *tile, uint64_t marked, int is_key) {
+/* Unfolds the masks to four bytes for each row of the marked blocks. */
+TARGET ALWAYS_INLINE void unfold_marks(uint8_t *marks, const PaletteTile *tile, uint64_t marked) {
     const uint8_t *group_masks = tile->group_masks, *pixel_masks = tile->pixel_masks;
-    size_t count = 0;
-    UNROLLED for (size_t y = 0; y < TILE_ROWS; y += 8)
-        if (is_key) store_row(marks + 4 * y, filled_row(0));
     for (; marked; marked &= marked - 1) {
         const size_t groups = *group_masks++;
-        uint8_t *block = marks + 8 * lowest_bit(marked);
-        spread8(block, pixel_masks, groups);
+        spread8(marks + 8 * lowest_bit(marked), pixel_masks, groups);
         pixel_masks += count_bits(groups);
-        count += count_bits(load64(block));
     }
-    return count;
 }
 
-TARGET ALWAYS_INLINE void decode_palette(Planes out, const uint8_t *bytes, size_t rows, size_t columns,
-                                         size_t channels, int is_key) {
+TARGET ALWAYS_INLINE void decode_palette(Planes out, const uint8_t *bytes, size_t size, size_t rows,
+                                         size_t columns, size_t channels, int is_key) {
     const PaletteTile tile = open_palette(bytes, rows, channels);
     const uint64_t marked = marked_blocks(tile.block_mask, rows);
     uint8_t marks[TILE_ROWS * 4], literals[MAX_CHANNELS * LITERAL_STRIDE];
-    const size_t count = unfold_marks(marks, &tile, marked, is_key);
-    if (tile.bits) look_up_literals(literals, &tile, count, channels);
-    else for (size_t c = 0; c < channels; c++) memcpy(literals + c * LITERAL_STRIDE, tile.colours + c * count, count);
+    if (is_key) memset(marks, 0, 4 * rows);
+    unfold_marks(marks, &tile, marked);
+    look_up_literals(literals, &tile, bytes + size, channels);
 
     const Row inside = inside_lanes(columns);
     const uint8_t *next = literals;
@@ -171,8 +163,8 @@ TARGET ALWAYS_INLINE void decode_palette(Planes out, const uint8_t *bytes, size_
     }
 }
 
-TARGET ALWAYS_INLINE void decode_tile_as(uint8_t *frame, const uint8_t *tile, const TilePlace *place, int is_key,
-                                         size_t channels) {
+TARGET ALWAYS_INLINE void decode_tile_as(uint8_t *frame, const uint8_t *tile, size_t size, const TilePlace *place,
+                                         int is_key, size_t channels) {
     const Image *image = &place->image;
     const int is_interleaved = channels > 1 && image->interleaved;
     const uint8_t *block_mask = tile + (*tile == RESIDUAL ? RESIDUAL_HEADER : PALETTE_HEADER);
@@ -184,8 +176,8 @@ TARGET ALWAYS_INLINE void decode_tile_as(uint8_t *frame, const uint8_t *tile, co
     if (is_interleaved && !is_key) split_channels(planes, frame, place, written, channels);
     if (*tile == RESIDUAL && is_key) decode_residuals(out, tile, rows, columns, channels, 1);
     else if (*tile == RESIDUAL) decode_residuals(out, tile, rows, columns, channels, 0);
-    else if (is_key) decode_palette(out, tile, rows, columns, channels, 1);
-    else decode_palette(out, tile, rows, columns, channels, 0);
+    else if (is_key) decode_palette(out, tile, size, rows, columns, channels, 1);
+    else decode_palette(out, tile, size, rows, columns, channels, 0);
     if (is_interleaved) merge_channels(frame, planes, place, written, channels);
 }
 
@@ -199,6 +191,6 @@ TARGET ALWAYS_INLINE void decode_tile_as(uint8_t *frame, const uint8_t *tile, co
      : count == 3 ? function(__VA_ARGS__, 3) : function(__VA_ARGS__, 4))
 #endif
 
-TARGET static void decode_tile(uint8_t *frame, const uint8_t *tile, const TilePlace *place, int is_key) {
-    WITH_CHANNELS(place->image.channels, decode_tile_as, frame, tile, place, is_key);
+TARGET static void decode_tile(uint8_t *frame, const uint8_t *tile, size_t size, const TilePlace *place, int is_key) {
+    WITH_CHANNELS(place->image.channels, decode_tile_as, frame, tile, size, place, is_key);
 }
