@@ -90,6 +90,7 @@ static void prefetch(const Field *field, uint64_t at, size_t size) {
  * 0 fetches its stacks and visit 1 the headers of their records. Each later visit fetches the payloads
  * whose headers the last one fetched, and the headers of their bases. */
 enum { VISITS = 2 + MAX_CHAIN };
+enum { PREFETCHED_BYTES = 1024 }; /* of a payload; the processor fetches the rest as it is read */
 
 /* `seen` holds the last base met at each depth, since the frames of an item mostly share theirs. */
 static void prefetch_chain(Decoder *d, uint64_t at, size_t length, int visit, uint64_t *seen) {
@@ -98,7 +99,7 @@ static void prefetch_chain(Decoder *d, uint64_t at, size_t length, int visit, ui
     for (int depth = 0; depth + 1 < visit; depth++) {
         if (!read_record(field, at, length, &record)) return;
         if (depth + 2 == visit && !txb_find_root(&d->cache, &record, length))
-            prefetch(field, at, smaller(record.size, TILE_BYTES));
+            prefetch(field, at, smaller(record.size, PREFETCHED_BYTES));
         if (!record.base_at || record.base_at == seen[depth]) return;
         at = seen[depth] = record.base_at;
     }
