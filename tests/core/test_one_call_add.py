@@ -11,6 +11,7 @@ from oracle import assert_same_bits
 from streams import Pipeline, Streams
 from torchxb._core.field import Field
 from torchxb.sb3 import ReplayBuffer
+from torchxb_kernels.interface import Outcome
 from twins import ACTIONS, replay_step
 
 PIPELINES = {
@@ -54,9 +55,12 @@ def items(pipeline, options):
 @pytest.mark.parametrize("pipeline", PIPELINES.values(), ids=PIPELINES)
 def test_the_same_pages_counts_and_rows(fill, pipeline):
     commits, results = [], []
-    for options in {}, {"max_bytes": 1 << 40}:  # a budget has to see each block first
-        with mock.patch.object(Field, "stage", autospec=True, side_effect=Field.stage) as commit:
-            results.append(books(fill(pipeline, options)))
+    for append in Field.append, lambda *_: (Outcome.DECLINED, None):
+        with (
+            mock.patch.object(Field, "stage", autospec=True, side_effect=Field.stage) as commit,
+            mock.patch.object(Field, "append", append),
+        ):
+            results.append(books(fill(pipeline, {})))
         commits.append(commit.call_count)
     assert_same_bits(*results)
     assert min(results[0][0]["pages"]) > 1, "no page was dropped"

@@ -176,28 +176,38 @@ class Field:
             self.items_written += items
         return outcome, block and Block._make(block)
 
-    def stage(self, block: Block, replaced: list[int]) -> list[Assignment]:
+    def stage(
+        self, block: Block, replaced: list[int], is_rewrite: bool = False
+    ) -> list[Assignment]:
         """Writes a block past the head. The assignments put it in place of the `replaced` items."""
         end = self.pages.stage(block.data)
-        return self.pages.count(list(chain(*block.refs)), replaced, block.oldest, end)
+        counts = self.pages.count(chain(*block.refs), replaced, block.oldest, end)
+        return counts + self.tally(block, end, 0, is_rewrite)
 
-    def tally(self, block: Block, end: int, is_rewrite: bool) -> list[Assignment]:
-        """The assignments that keep the statistics, for a write that leaves the head at `end`."""
-        items, size, marks = len(block.refs[0]), len(block.data), self._marks
-        copied = self, "_copied_bytes", self._copied_bytes + end - self.pages.head - size
+    def tally(self, block: Block, end: int, copied: int, is_rewrite: bool) -> list[Assignment]:
+        """The assignments that keep the statistics, for a write that leaves the head at `end`.
+
+        Besides the block's size, a compaction has moved the head by `copied` bytes.
+        """
+        items, marks = len(block.refs[0]), self._marks
         # Only the bytes of new items count towards the recent rate, so the marks skip all others.
-        if skipped := end - self.pages.head - (0 if is_rewrite else size):
+        if skipped := copied + is_rewrite * len(block.data):
             marks = [(count, head + skipped) for count, head in marks]
+        assignments: list[Assignment]
         if is_rewrite:
-            return [copied, (self, "_marks", marks), (self, "review_at", self.review_at - items)]
-        items += self.items_written
-        if end - marks[-1][1] >= self.pages.page_bytes:
-            marks = [*marks[-4:], (items, end)]
-        return [copied, (self, "_marks", marks), (self, "items_written", items)]
+            assignments = [(self, "review_at", self.review_at - items)]
+        else:
+            assignments = [(self, "items_written", self.items_written + items)]
+            if end - marks[-1][1] >= self.pages.page_bytes:
+                marks = [*marks[-4:], (self.items_written + items, end)]
+        if marks is not self._marks:
+            total = self._copied_bytes + copied
+            assignments += (self, "_marks", marks), (self, "_copied_bytes", total)
+        return assignments
 
     def commit(self, block: Block) -> None:
         """Appends a block whose references are in no buffer's rows, and never die."""
-        commit(self.stage(block, []) + self.tally(block, self.pages.head + len(block.data), False))
+        commit(self.stage(block, []))
 
     def drop_dead_pages(self) -> None:
         self.pages.drop_dead(self._forget_before)
@@ -223,8 +233,10 @@ class Field:
             compaction = Compaction(pages, self.kernels, columns, pages.head)
             self._measured = compaction.live_bytes, items + spec.capacity // 2
             if is_wasteful(pages, compaction.live_bytes):
-                no_items = Block(b"", [[]], 0, 0)
-                commit(compaction.stage(columns) + self.tally(no_items, compaction.end, True))
+                no_items, end = Block(b"", [[]], 0, 0), compaction.end
+                commit(
+                    compaction.stage(columns) + self.tally(no_items, end, end - pages.head, True)
+                )
                 self.finish_compaction(compaction)
         self.drop_dead_pages()
 

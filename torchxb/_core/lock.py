@@ -18,6 +18,8 @@ from contextlib import suppress
 from itertools import starmap
 from typing import Any, NoReturn
 
+import numpy as np
+
 from torchxb_kernels.interface import Assignment
 
 _commits = threading.RLock()
@@ -31,7 +33,15 @@ def commit(assignments: Iterable[Assignment], first: tuple[Any, ...] = (bool,)) 
     """
     calls = [_ACQUIRE, first]
     for target, key, value in assignments:
-        calls.append((setattr if type(key) is str else operator.setitem, target, key, value))
+        if type(key) is str:
+            calls.append((setattr, target, key, value))
+            continue
+        # NumPy runs signal handlers while it reads a list, so it must meet none in the commit.
+        if type(key) is list:
+            key = np.array(key, np.int64)
+        if type(value) in (list, tuple) and type(target) is np.ndarray:
+            value = np.array(value, target.dtype)
+        calls.append((operator.setitem, target, key, value))
     calls.append(_RELEASE)
     try:
         return list(starmap(operator.call, calls))[1]

@@ -70,6 +70,7 @@ class Pages:
         self.page_bytes = 1 << geometry.shift
         self.head = self.page_bytes  # there is no page 0, so offset 0 can mean "zeros"
         self.floor = 0  # no page at or after this offset has gone
+        self.may_have_dead = False  # whether `drop_dead` has anything new to look at
         self._idle: set[int] = set()  # every page that has no references, and perhaps others
 
     @property
@@ -85,6 +86,10 @@ class Pages:
         pages = self.table.pages
         unwritten = (next(reversed(pages), 0) + 1) * self.page_bytes - self.head
         return max(0, len(pages) * self.page_bytes - max(unwritten, 0))
+
+    @property
+    def allocated_bytes(self) -> int:
+        return len(self.table.pages) * self.page_bytes
 
     def estimate_live_bytes(self) -> int:
         """Counts each page by the share of its references that are left.
@@ -105,7 +110,7 @@ class Pages:
         number = at >> self.geometry.shift
         if number not in self.table.pages:
             page = self.allocate(self.page_bytes)
-            self._idle.add(number)
+            self._note_idle([number])
             self.table.insert(number, page)
         return self.table.pages[number]
 
@@ -120,29 +125,29 @@ class Pages:
         return at
 
     def count(
-        self, added: list[int], removed: list[int], oldest: int, end: int
+        self, added: Iterable[int], removed: list[int], oldest: int, end: int
     ) -> list[Assignment]:
         """The assignments that move the head to `end`, and count references in and out.
 
         The stacks that were staged lead to no offset before `oldest`.
         """
-        (shift, span), counts = self.geometry, self.table.counts
-        first_staged, rows = self.head >> shift, len(counts)
-        changed: dict[int, list[int]] = {}
-        for refs, uses, additions in (added, 1, 1), (removed, -1, 0):
+        (shift, span), table = self.geometry, self.table
+        counts, first_staged = table.counts, table.head.item() >> shift
+        changes: dict[int, list[int]] = {}  # by page: the references added, and those removed
+        for side, refs in (0, added), (1, removed):
             for ref in filter(None, refs):
-                page = changed.get(ref >> shift)
-                if page is None:
-                    page = changed[ref >> shift] = counts[(ref >> shift) % rows].tolist()
-                page[USES] += uses
-                page[ADDED] += additions
-        assignments: list[Assignment] = [(self.table.head, 0, end)]
-        for number, page in changed.items():
-            if number >= first_staged:
-                page[OLDEST] = min(page[OLDEST], max(oldest >> shift, number - span))
-            if not page[USES]:
-                self._idle.add(number)
-            assignments.append((counts, number % rows, page))
+                changes.setdefault(ref >> shift, [0, 0])[side] += 1
+        assignments: list[Assignment] = [(table.head, 0, end)]
+        for number, (more, fewer) in changes.items():
+            row = number % len(counts)
+            uses, ever, leads_to = counts[row].tolist()
+            assignments.append((counts, (row, USES), uses + more - fewer))
+            if more:
+                assignments.append((counts, (row, ADDED), ever + more))
+            if number >= first_staged and oldest >> shift < leads_to:
+                assignments.append((counts, (row, OLDEST), max(oldest >> shift, number - span)))
+            if uses + more == fewer:
+                self._note_idle([number])
         return assignments
 
     def recount(self, refs: Refs, copies: Refs, end: int) -> list[Assignment]:
@@ -152,12 +157,12 @@ class Pages:
         np.minimum.at(
             counts[:, OLDEST], (copies[:, 1] >> shift) % len(counts), copies[:, 2] >> shift
         )
-        self._idle.update(table.pages)
+        self._note_idle(table.pages)
         return [(table.head, 0, end), (table, "counts", counts)]
 
     def drop_dead(self, forget_before: Callable[[int], None]) -> None:
         """See Note [When a page may go]. After an interruption, the next call finishes the work."""
-        if not self._idle:
+        if not self.may_have_dead:
             return
         table, (shift, span) = self.table, self.geometry
         last = self.head >> shift
@@ -180,6 +185,7 @@ class Pages:
         for number in dead:
             table.remove(number)
             self._idle.discard(number)
+        self.may_have_dead = False
 
     def state(self) -> dict[str, Any]:
         """The live pages. Full ones are shared, not copied."""
@@ -205,12 +211,16 @@ class Pages:
         """Makes adopted pages ready for appending."""
         self.table.counts = self._counts_of(live_refs)
         self.table.counts[:, OLDEST] -= self.geometry.span_pages  # A file does not say more.
-        self._idle.update(self.table.pages)
+        self._note_idle(self.table.pages)
         last = self.head >> self.geometry.shift
         if last in self.table.pages:
             saved, page = self.table.pages[last], self.allocate(self.page_bytes)
             page[: len(saved)] = saved
             self.table.insert(last, page)
+
+    def _note_idle(self, numbers: Iterable[int]) -> None:
+        self.may_have_dead = True
+        self._idle.update(numbers)
 
     def _counts_of(self, columns: Iterable[Refs]) -> Refs:
         """The table's counts, had these been the only references and led to no other page."""

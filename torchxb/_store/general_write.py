@@ -32,13 +32,15 @@ class ColumnSet(NamedTuple):
     groups: dict[Field, list[int]]
     compressed: int  # a bit for each compressed column
     only_field: Field | None
+    stored_bytes: int
 
     @classmethod
     def of(cls, columns: list[Any]) -> Self:
         groups = by_field(columns)
         bits = sum(1 << c for members in groups.values() for c in members)
         only_field = next(iter(groups)) if len(groups) == 1 else None
-        return cls(columns.copy(), list(map(stored_array, columns)), groups, bits, only_field)
+        stored = list(map(stored_array, columns))
+        return cls(columns.copy(), stored, groups, bits, only_field, sum(a.nbytes for a in stored))
 
     def refs_of(self, field: Field) -> list[Refs]:
         return [self.stored[c] for c in self.groups[field]]
@@ -86,9 +88,8 @@ class GeneralWrite:
 
     def check(self, budget: Budget, used_rows: int) -> None:
         """Raises MemoryError if the result would pass the budget even without its dead records."""
-        stored = self._all.stored
-        plain = sum(array.nbytes for array in stored) + self._spec.other_bytes
-        used = used_rows / len(stored[0])
+        plain = self._all.stored_bytes + self._spec.other_bytes
+        used = used_rows / len(self._all.stored[0])
         if budget.max_bytes is None:
             budget.warn_if_memory_will_run_out(self._blocks, plain, used)
             return
@@ -108,13 +109,12 @@ class GeneralWrite:
         target, at, any_shape = self._target, self._at, self._spec.any_shape
         assignments: list[Assignment] = []
         for field, block in self._blocks.items():
-            if field in self._compactions:
-                end = self._compactions[field].end
-                assignments += self._compactions[field].stage(self._all.refs_of(field))
+            if compaction := self._compactions.get(field):
+                copied = compaction.end - field.pages.head - len(block.data)
+                assignments += compaction.stage(self._all.refs_of(field))
+                assignments += field.tally(block, compaction.end, copied, self._is_rewrite)
             else:
-                end = field.pages.head + len(block.data)
-                assignments += field.stage(block, self._replaced[field])
-            assignments += field.tally(block, end, self._is_rewrite)
+                assignments += field.stage(block, self._replaced[field], self._is_rewrite)
         assignments += then
         if self._kernels.fits(target.stored, self._values, at, any_shape, 0):
             put = self._kernels.put, target.stored, self._values, at, any_shape, ()
@@ -125,7 +125,8 @@ class GeneralWrite:
         for field in self._blocks:
             if field in self._compactions:
                 field.finish_compaction(self._compactions[field])
-            field.drop_dead_pages()
+            if field.pages.may_have_dead:
+                field.drop_dead_pages()
             if field.items_written >= field.review_at:
                 field.review(self._all.refs_of(field))
 

@@ -126,7 +126,12 @@ class Store:
         ):
             target = self._target = ColumnSet.of(columns)
         is_check_due, field, encoded = self._budget.is_due(len(streams)), target.only_field, {}
-        if field is not None and self._budget.max_bytes is None:
+        limit = self._budget.max_bytes
+        # The fast path adds no page, so it cannot pass a budget that has room for the present ones.
+        if field is not None and (
+            limit is None
+            or field.pages.allocated_bytes + target.stored_bytes + spec.other_bytes <= limit
+        ):
             outcome, block = field.append(
                 target.compressed, target.stored, values, at, spec.any_shape, streams, then
             )
