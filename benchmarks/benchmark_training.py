@@ -1,8 +1,8 @@
 """The buffer's seconds in training, apart from the wall clock, on the real emulator.
 
-    python benchmarks/benchmark_training.py
+    python benchmarks/benchmark_training.py [--device cuda --buffers SB3 torchxb]
 
-The two runs are sb3-extra-buffers' examples, shortened, on one thread of the CPU.
+The two runs are sb3-extra-buffers' examples, shortened, with one torch thread.
 """
 
 import hashlib
@@ -32,6 +32,8 @@ from harness.measure import (
 )
 from harness.peers import extra_buffers_options, sb3_style
 from harness.workload import Playback, atari_env, recording, stacked, transitions
+from torchxb._cli.machine import devices
+from torchxb._delivery.device.choice import resolved
 
 CLASSES = {
     "SB3": (stock.RolloutBuffer, stock.ReplayBuffer),
@@ -86,12 +88,12 @@ def warm_up(model: Any, buffer: Any, options: dict[str, Any]) -> None:
 def learn(model: Any, buffer: Any, steps: int) -> dict[str, Any]:
     stopwatch = Stopwatch(buffer)
     wall = microseconds(model.learn, steps) / 1e6
-    weights = torch.nn.utils.parameters_to_vector(model.policy.parameters()).detach().numpy()
+    weights = torch.nn.utils.parameters_to_vector(model.policy.parameters()).numpy(force=True)
     digest = hashlib.sha256(weights.tobytes()).hexdigest()[:12]
     return {"wall_seconds": wall, "buffer_seconds": stopwatch.seconds, "weights": digest}
 
 
-def run_ppo(contestant: str, steps: int) -> dict[str, Any]:
+def run_ppo(contestant: str, steps: int, device: str = "cpu") -> dict[str, Any]:
     env = VecTransposeImage(atari_env("Pong", 8))
     model = PPO(
         "CnnPolicy",
@@ -106,14 +108,14 @@ def run_ppo(contestant: str, steps: int) -> dict[str, Any]:
         policy_kwargs={"normalize_images": False},
         rollout_buffer_class=CLASSES[contestant][0],
         rollout_buffer_kwargs=options(contestant, env),
-        device="cpu",
+        device=device,
         seed=0,
     )
     warm_up(model, model.rollout_buffer, options(contestant, env))
     return learn(model, model.rollout_buffer, steps)
 
 
-def run_dqn(contestant: str, steps: int, size: int) -> dict[str, Any]:
+def run_dqn(contestant: str, steps: int, size: int, device: str = "cpu") -> dict[str, Any]:
     """The steps before learning starts, which are random, come from a recording."""
     env = stacked(atari_env("MsPacman", 1))
     model = DQN(
@@ -129,7 +131,7 @@ def run_dqn(contestant: str, steps: int, size: int) -> dict[str, Any]:
         exploration_final_eps=0.01,
         replay_buffer_class=CLASSES[contestant][1],
         replay_buffer_kwargs=options(contestant, env),
-        device="cpu",
+        device=device,
         seed=0,
     )
     warm_up(model, model.replay_buffer, options(contestant, env))
@@ -169,7 +171,10 @@ def main() -> None:
     parser.add_argument("--ppo-steps", type=int, default=6 * 1024)
     parser.add_argument("--dqn-steps", type=int, default=1_200)
     parser.add_argument("--dqn-buffer", type=int, default=100_000)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--buffers", nargs="+", default=CLASSES, choices=CLASSES)
     args = parser.parse_args()
+    torch.backends.cudnn.deterministic = True  # or no two runs would end in the same weights
     torch.set_num_threads(1)
 
     iteration = in_fresh_process(time_ppo_iteration)  # training keeps the allocator as it is
@@ -177,6 +182,7 @@ def main() -> None:
         "PPO iteration:", ", ".join(f"{name} {us / 1e3:.1f} ms" for name, us in iteration.items())
     )
     results: dict[str, Any] = {"ppo_iteration": iteration, "runs": {}}
+    results["device"] = devices().get(str(resolved(torch.device(args.device))), args.device)
     runs = {
         "PPO": (run_ppo, {"steps": args.ppo_steps}),
         "DQN": (run_dqn, {"steps": args.dqn_steps, "size": args.dqn_buffer}),
@@ -184,8 +190,10 @@ def main() -> None:
     for algorithm, (run, settings) in runs.items():
         if settings["steps"]:
             rows = {}
-            for name in CLASSES:
-                row = rows[name] = run(name, **settings)
+            if args.device != "cpu":  # The first run on a GPU loads libraries and compiles kernels.
+                run("torchxb", **dict.fromkeys(settings, 1024), device=args.device)
+            for name in args.buffers:
+                row = rows[name] = run(name, **settings, device=args.device)
                 print(
                     f"{algorithm} {name:18} buffer {row['buffer_seconds']:.3f} s of "
                     f"{row['wall_seconds']:.1f} s, weights {row['weights']}",

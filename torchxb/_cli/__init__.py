@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import torchxb
-from torchxb._cli import bench, info, inspect
+from torchxb._cli import bench, check, info, inspect
 from torchxb._cli.terminal import CommandError, printable
 
-_SUBCOMMANDS = {"bench": bench, "info": info, "inspect": inspect}
+_SUBCOMMANDS = {"bench": bench, "check": check, "info": info, "inspect": inspect}
 
 
 class _Parser(argparse.ArgumentParser):

@@ -23,9 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    facts = machine.describe(*_PACKAGES) | {"torch threads": torch.get_num_threads()}
-    facts |= {"CUDA": torch.version.cuda or "none", "ROCm": torch.version.hip or "none"}
-    print(table([[name.replace("_", " "), str(fact)] for name, fact in facts.items()], 2))
+    print(table([[name.replace("_", " "), str(fact)] for name, fact in facts().items()], 2))
     for device, description in machine.devices().items():
         verdicts = [
             [name, f"unavailable: {' '.join(problem.split())}" if problem else "self-check passed"]
@@ -33,6 +31,12 @@ def run(args: argparse.Namespace) -> None:
         ]
         print(f"\nBack ends on {device} ({description})")
         print(textwrap.indent(table(verdicts, text_columns=2), "  "))
+
+
+def facts() -> dict[str, str | int]:
+    """The machine and the versions that matter to a bug report."""
+    found = machine.describe(*_PACKAGES) | {"torch threads": torch.get_num_threads()}
+    return found | {"CUDA": torch.version.cuda or "none", "ROCm": torch.version.hip or "none"}
 
 
 def survey(device: torch.device) -> dict[str, str | None]:

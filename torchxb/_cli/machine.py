@@ -1,5 +1,6 @@
 """The hardware and versions that a figure or a bug report belongs to."""
 
+import argparse
 import os
 import platform
 import subprocess
@@ -39,6 +40,14 @@ def devices() -> dict[str, str]:
     if torch.backends.mps.is_available():
         found["mps:0"] = f"the GPU of {_processor()}"
     return found
+
+
+def device_argument(text: str) -> torch.device:
+    """The type of a `--device` argument."""
+    found = devices()
+    if text not in found and f"{text}:0" not in found:
+        raise argparse.ArgumentTypeError(f"no device {text!r} here: use {' or '.join(found)}")
+    return torch.device(text)
 
 
 def _processor() -> str:

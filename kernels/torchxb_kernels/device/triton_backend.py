@@ -17,9 +17,8 @@ from torchxb_kernels.device import AbsentError, Kernels, triton_fetch, triton_pi
 from torchxb_kernels.format import Kind
 from torchxb_kernels.plan import MOST_FETCH_BYTES, FetchJob, Plan, Section
 
-# Each kernel's warps. 64 registers a thread let four programs of 8 warps share a multiprocessor.
-WARPS = {"decode_tiles": 8, "decode_pixels": 8, "fetch_records": 2}
-REGISTERS = 64
+# Each kernel's warps, and the most registers for a thread.
+SHAPES = {"decode_tiles": (4, 128), "decode_pixels": (8, 128), "fetch_records": (2, 64)}
 
 _FETCH_JOB_BYTES = 8 * len(FetchJob._fields)
 
@@ -45,7 +44,8 @@ def prepare(device: torch.device) -> Kernels:
 
 def compile_options(kernel: triton.JITFunction, is_hip: bool) -> dict[str, int]:
     """ROCm has no option to limit registers."""
-    return {"num_warps": WARPS[kernel.__name__]} | ({} if is_hip else {"maxnreg": REGISTERS})
+    warps, registers = SHAPES[kernel.__name__]
+    return {"num_warps": warps} | ({} if is_hip else {"maxnreg": registers})
 
 
 class Launcher:

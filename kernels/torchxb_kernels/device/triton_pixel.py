@@ -1,6 +1,8 @@
 """The pixel codec in Triton: a program for each PixelJob, and a lane for each pixel.
 
-A lane keeps its channels in one 32-bit word. See Note [Triton kernels take addresses].
+A lane keeps its channels in one 32-bit word. Loads and stores are of flat tensors, since before 3.7
+Triton spreads a warp along the first axis of any other, which scatters them.
+See Note [Triton kernels take addresses].
 """
 
 # Triton gives annotations a meaning of its own, so only the addresses have one.
@@ -22,7 +24,7 @@ from torchxb_kernels.device.triton_rle import (
 @triton.jit
 def _to_pixels(by_group):
     """Gives each pixel of the tile the value of its group of 8."""
-    return tl.reshape(tl.broadcast_to(tl.reshape(by_group, (512, 1)), (512, 8)), (128, 32))
+    return tl.reshape(tl.broadcast_to(tl.reshape(by_group, (512, 1)), (512, 8)), (4096,))
 
 
 @triton.jit
@@ -46,18 +48,25 @@ def _larger(a, b):
 
 
 @triton.jit
+def _sum_down(pairs):
+    """The running sum down each column, of the first and third byte of each word."""
+    sums = tl.cumsum(tl.reshape(pairs & 0x00FF00FF, (128, 32)), 0)
+    return tl.reshape(sums, (4096,)) & 0x00FF00FF
+
+
+@triton.jit
 def _apply_palette(pixels, tile, rows, channels, is_key):
     bits, colour_count = load_byte(tile), load_short(tile + 4)
     group_masks = tile + 6 + (rows + 15) // 16
     pixel_masks = group_masks + load_byte(tile + 1)
     colours = pixel_masks + load_short(tile + 2)
-    group, within = tl.arange(0, 512), tl.arange(0, 32)[None, :] & 7
+    group, within = tl.arange(0, 512), tl.arange(0, 4096) & 7
     masks, before = expand_masks(tile + 6, group_masks, pixel_masks, group, group < 4 * rows)
 
     both = _to_pixels(before << 8 | masks)
     rank = ((both >> 8) + count_bits(both & ((2 << within) - 1))) * ((both >> within) & 1)
     if is_key:  # an unmarked pixel has the colour of the last marked one above it
-        rank = tl.associative_scan(rank, 0, _larger)
+        rank = tl.reshape(tl.associative_scan(tl.reshape(rank, (128, 32)), 0, _larger), (4096,))
     index = rank - 1
     if bits != 0:
         index = _load_bits(colours + colour_count * channels, index * bits, bits, rank != 0)
@@ -73,24 +82,26 @@ def _apply_palette(pixels, tile, rows, channels, is_key):
 def _apply_residuals(pixels, tile, rows, channels, is_key):
     nibbles = tile + 2 + (rows + 15) // 16
     data = nibbles + 4 * channels * load_byte(tile + 1)
-    block, group = tl.arange(0, 64), tl.arange(0, 8)[None, :]
-    masks = tl.load(tile + 2 + (block >> 3), mask=2 * block < rows, other=0).to(tl.int32)
-    is_marked = (masks >> (block & 7)) & 1
-    at = nibbles + ((tl.cumsum(is_marked, 0) - 1) * 4 * channels)[:, None] + (group >> 1)
+    group = tl.arange(0, 512)
+    masks = tl.load(tile + 2 + (group >> 6), mask=(group >> 3) * 2 < rows, other=0).to(tl.int32)
+    is_marked = (masks >> ((group >> 3) & 7)) & 1
+    rank = tl.cumsum(tl.where(group & 7 == 0, is_marked, 0), 0)
+    at = nibbles + (rank - 1) * 4 * channels + ((group & 7) >> 1)
 
     # Widths and offsets within a block fit a byte each, so one word has those of every channel.
-    widths, channel = tl.zeros((64, 8), tl.int32), 0
+    widths, channel = tl.zeros_like(group), 0
     while channel < channels:
-        pair = tl.load(at + 4 * channel, mask=is_marked[:, None] != 0, other=0).to(tl.int32)
+        pair = tl.load(at + 4 * channel, mask=is_marked != 0, other=0).to(tl.int32)
         widths |= ((pair >> 4 * (group & 1)) & 15) << 8 * channel
         channel += 1
+    widths = tl.reshape(widths, (64, 8))
     totals = tl.sum(widths, 1)
     in_block = tl.cumsum(widths, 1) - widths + (totals * 0x01010100)[:, None]
     halves = (totals & 0x00FF00FF) + ((totals >> 8) & 0x00FF00FF)
     sizes = (halves + (halves >> 16)) & 0xFFFF
     starts = tl.broadcast_to((tl.cumsum(sizes, 0) - sizes)[:, None], (64, 8))
 
-    residuals, channel, within = tl.zeros_like(pixels), 0, tl.arange(0, 32)[None, :] & 7
+    residuals, channel, within = tl.zeros_like(pixels), 0, tl.arange(0, 4096) & 7
     while channel < channels:
         first = starts + ((in_block >> 8 * channel) & 255)
         both = _to_pixels(first << 4 | ((widths >> 8 * channel) & 15))
@@ -102,8 +113,7 @@ def _apply_residuals(pixels, tile, rows, channels, is_key):
     if channels >= 3:
         residuals = _add_channels(residuals, ((residuals >> 8) & 255) * 0x00010001)
     if is_key:  # 128 bytes sum to less than 16 bits, so two channels share a scan
-        even = tl.cumsum(residuals & 0x00FF00FF, 0) & 0x00FF00FF
-        residuals = even | (tl.cumsum((residuals >> 8) & 0x00FF00FF, 0) & 0x00FF00FF) << 8
+        residuals = _sum_down(residuals) | _sum_down(residuals >> 8) << 8
     return _add_channels(pixels, residuals)
 
 
@@ -112,7 +122,7 @@ def decode_pixels(plan: tl.int64, jobs: tl.int64, source: tl.int64, out: tl.int6
     job = jobs.to(tl.pointer_type(tl.int64)) + tl.program_id(0).to(tl.int64) * 14
     rows, channels = tl.load(job + 5).to(tl.int32), tl.load(job + 7).to(tl.int32)
 
-    pixels = tl.zeros((128, 32), tl.int32)
+    pixels = tl.zeros((4096,), tl.int32)
     for link in range(3):
         offset = tl.load(job + 11 + link)
         if offset != 0:
@@ -124,7 +134,7 @@ def decode_pixels(plan: tl.int64, jobs: tl.int64, source: tl.int64, out: tl.int6
 
     places, count = (plan + tl.load(job)).to(tl.pointer_type(tl.int64)), tl.load(job + 1)
     chunk, stride = tl.load(job + 2).to(tl.int32), tl.load(job + 3).to(tl.int32)
-    row, column = tl.arange(0, 128)[:, None], tl.arange(0, 32)[None, :]
+    row, column = tl.arange(0, 4096) >> 5, tl.arange(0, 4096) & 31
     is_inside = (row < rows) & (column < tl.load(job + 6).to(tl.int32))
     byte = row * tl.load(job + 8).to(tl.int32) + column * tl.load(job + 9).to(tl.int32)
     channel = 0

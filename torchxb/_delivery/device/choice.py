@@ -81,15 +81,17 @@ class Choice:
 
     def _first_present(self, codec: str) -> str | None:
         names, codec = (self._copiers, "rle") if codec == "none" else (self._names, codec)
-        for name in (name for name in names if codec in DEVICE_BACKENDS[name].codecs):
-            try:
-                _prepare(name, self._device)
-            except AbsentError:
-                continue
-            except Exception:  # present but broken, which `_examine` reports
-                pass
-            return name
-        return None
+        capable = (name for name in names if codec in DEVICE_BACKENDS[name].codecs)
+        return next((name for name in capable if is_present(name, self._device)), None)
+
+
+def is_present(name: str, device: torch.device) -> bool:
+    """Whether a back end is installed and is for this device. It may still be broken."""
+    try:
+        _prepare(name, device)
+    except Exception as error:  # `_examine` reports any other
+        return not isinstance(error, AbsentError)
+    return True
 
 
 def diagnose(name: str, device: torch.device) -> str | None:
