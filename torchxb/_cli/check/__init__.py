@@ -78,6 +78,7 @@ def _time(setups: list[Setup], device: torch.device) -> dict[str, Any]:
     from torchxb._cli.timing import keep_freed_memory
 
     keep_freed_memory()
+    torch.set_num_threads(1)  # as in the benchmarks, and steadier on a machine that is in use
     speed = {}
     for scene in _TIMED_SCENES:
         rows = [[f"Microseconds, {scene}", "", "ready", "host", "copy", "kernel", "beside SB3"]]
