@@ -44,6 +44,9 @@ class Stream:
     def record_event(self):
         return Event(self, self.landed + len(self.in_flight))
 
+    def __ne__(self, other):
+        return other is not None and other is not self  # as torch's streams have it
+
     def query(self):
         return not self.in_flight
 
@@ -109,6 +112,7 @@ class Machine(TorchFunctionMode):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
         monkeypatch.setattr(torch.cuda, "current_device", lambda: self.current)
         monkeypatch.setattr(torch.cuda, "current_stream", lambda device: self.streams[device.index])
+        monkeypatch.setattr(torch.accelerator, "current_stream", lambda index: self.streams[index])
         monkeypatch.setattr(torch.cuda, "device", self._selected)
         monkeypatch.setattr(torch.Tensor, "record_stream", self.recorded_streams.append)
         monkeypatch.setattr(triton_backend, "Launcher", lambda kernel: _Launcher(self, kernel))

@@ -34,6 +34,7 @@ TARGETS = [
         ]
         for backend in backends.split()
         for storage in ("host", "device")
+        if (backend, storage) != ("native", "device")  # only a device back end reads a mirror
     ),
     _target("simulated", "native", "cuda:1", "host"),
     _target("simulated", "numpy", "cuda:1", "host"),

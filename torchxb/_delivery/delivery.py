@@ -43,6 +43,7 @@ class Delivery:
         self._choice: Choice | None = None
         self._route: Route | None = None  # None if the batch stays on the host
         self._last_asked: torch.device | None = None  # compared by identity, to skip the lookup
+        self._bare_gpu: int | None = None  # the GPU that was current, if that was a bare "cuda"
         if device is not None and options.backend in DEVICE_BACKENDS:
             Choice(options.backend, resolved(device), is_resident=False)
 
@@ -73,7 +74,10 @@ class Delivery:
         """Each `column[index]`, on a device. With no index, the columns are the batch."""
         if index and not is_regular(index):
             columns, index = self.take(columns, index), None
-        route = self._route if device is self._last_asked else self.route_to(device)
+        is_same = device is self._last_asked and (
+            self._bare_gpu is None or self._bare_gpu == torch.cuda.current_device()
+        )
+        route = self._route if is_same else self.route_to(device)
         return (route or self.outputs).tensors(columns, index)
 
     def route_to(self, device: torch.device) -> Route | None:
@@ -87,7 +91,8 @@ class Delivery:
                 route = Route(link, self._kernels, choice, is_resident, self._in_epochs)
             self._pinner.move_to(target)
             self._device, self._choice, self._route = target, choice, route
-        self._last_asked = device if target is device else None  # a bare "cuda" may move
+        self._bare_gpu = None if target is device else target.index
+        self._last_asked = device
         return self._route
 
     def _choose(self, device: torch.device) -> Choice:

@@ -77,8 +77,9 @@ class Link:
         self._landing_bytes = 0
         self._pinner = pinner
         self._is_queued = device.type == "cuda"
+        self._index = device.index
         self._ring: deque[Staging] = deque()  # the least recently sent first
-        self._stream: torch.cuda.Stream | None = None
+        self._stream: torch.Stream | None = None
         self._addresses: WeakKeyDictionary[PageTable, _PageAddresses] = WeakKeyDictionary()
 
     def begin(self, resident: Iterable[torch.Tensor]) -> Staging:
@@ -87,9 +88,11 @@ class Link:
         If the caller has changed stream, the new one waits for the old, which may still be using
         the landing tensor and the `resident` ones.
         """
-        if self._is_queued and (stream := torch.cuda.current_stream(self.device)) != self._stream:
-            if self._stream is not None:
-                stream.wait_stream(self._stream)
+        if self._is_queued:
+            stream, earlier = torch.accelerator.current_stream(self._index), self._stream
+            # Not `!=` alone: a torch stream is neither equal nor unequal to None.
+            if earlier is not None and stream != earlier:
+                stream.wait_stream(earlier)
                 for tensor in (self.landing, *resident):
                     tensor.record_stream(stream)
             self._stream = stream
