@@ -319,9 +319,9 @@ def first_payload(state, kind):
     return page[RECORD_HEADER.size :][:size]
 
 
-@pytest.mark.parametrize("kind", [Kind.KEY, Kind.LZ4, Kind.ZSTD, Kind.GZIP], ids=lambda k: k.name)
+@pytest.mark.parametrize("kind", [Kind.ROOT, Kind.LZ4, Kind.ZSTD, Kind.GZIP], ids=lambda k: k.name)
 def test_a_damaged_record_is_refused_at_load_not_at_sample(kind, backend, path):
-    filled(9, codec={Kind.KEY: "rle"}.get(kind, kind.name.lower()), backend=backend).save(path)
+    filled(9, codec={Kind.ROOT: "rle"}.get(kind, kind.name.lower()), backend=backend).save(path)
     state = _archive.read(path)
     payload = first_payload(state, kind)
     payload[len(payload) // 10 :] = 255

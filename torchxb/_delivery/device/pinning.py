@@ -49,7 +49,7 @@ class Pinner:
         self._loans: dict[int, _Loan] = {}  # by address
         self._returned: list[_Loan] = []
         self._waiting: deque[tuple[Fence | None, _Loan]] = deque()
-        weakref.finalize(self, _outlive, self.last_fence, self._loans, os.getpid()).atexit = False
+        self._has_finalizer = False
 
     def allocate(self, size: int) -> Bytes:
         self.release_unread()
@@ -65,6 +65,10 @@ class Pinner:
                     "memory, which uploads more slowly. pin_memory=False asks for that."
                 )
             else:
+                if not self._has_finalizer:  # Not sooner, since a Ctrl-C that lands in one is lost.
+                    held = self.last_fence, self._loans, os.getpid()
+                    weakref.finalize(self, _outlive, *held).atexit = False
+                    self._has_finalizer = True
                 array: Bytes = memory.numpy()
                 # The callback runs no Python, in which a signal handler's exception would be lost.
                 loan = _Loan(array, self._returned.append)
