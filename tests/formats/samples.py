@@ -91,6 +91,16 @@ def tensor_buffer():
     return buffer
 
 
+def named_streams():
+    """Has what version 2 added to a TensorBuffer: named streams, a pair, and a `clear`."""
+    buffer, stacks = torchxb.TensorBuffer(6, streams=3, seed=0), items()
+    batch = {"obs": stacks["obs"], "new_obs": stacks["next_obs"], "step": np.arange(8)}
+    buffer.extend(batch)
+    buffer.clear()
+    buffer.extend(batch, stream=[0, 0, 2, 0, 2, 2, 1, 0])
+    return buffer
+
+
 def sampler():
     sampler = torchxb.PrioritizedSampler(tensor_buffer(), alpha=1)
     sampler.update([2, 3, 7], [0.0, 4.0, 0.5])
@@ -122,6 +132,7 @@ def write_folder(folder):
         if hasattr(buffer, "save"):
             buffer.save(folder / f"{name}.zip")
     replay(WithCosts).save(folder / "subclass.zip")
+    named_streams().save(folder / "streams.zip")
     with local_ray():
         from torchxb.ray import ShardedBuffer
 

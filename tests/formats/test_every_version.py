@@ -9,7 +9,8 @@ import pytest
 import shards
 from items import assert_same_items, pick
 from oracle import assert_same_bits, assert_same_contents, assert_same_draws
-from samples import HERE, MAKERS, WithCosts, items, replay
+from samples import HERE, MAKERS, WithCosts, items, named_streams, replay
+from torchxb import TensorBuffer
 from torchxb._io.archive import FORMAT_VERSION
 from twins import epoch
 
@@ -43,6 +44,13 @@ def test_a_tensor_buffer(opened):
     for buffer in old, new:
         buffer.extend(items(3))
     assert_same_items(old.sample(20), new.sample(20))
+
+
+def test_named_streams():
+    old, new = TensorBuffer.load(HERE / "2" / "streams.zip"), named_streams()
+    assert old.ids == range(10, 16)
+    assert_same_items(old[:], new[:])
+    assert old.sample_sequences(1, 3, None)["step"].tolist() == [[2, 4, 5]]
 
 
 def test_priorities(opened):

@@ -304,3 +304,26 @@ def test_a_save_that_a_shard_could_not_read_is_kept(new_buffer, tmp_path):
 def test_shards_take_one_call_at_a_time(new_buffer):
     with pytest.raises(ValueError, match="max_concurrency"):
         new_buffer(10, shards=1, actor_options={"max_concurrency": 4})
+
+
+@slow
+def test_named_streams_share_frames_and_only_chosen_fields_travel(new_buffer):
+    stream = np.random.default_rng(0).permutation(np.arange(900) % 3)
+    ids = np.empty(900, np.int64)
+    ids[np.argsort(stream, kind="stable")] = np.arange(900)
+    buffer = new_buffer(9000, shards=2, streams=3, seed=0)
+    with pytest.raises(ValueError, match="stream 3 is out of range"):
+        buffer.extend({"a": np.zeros(2)}, [0, 3])  # this fixes no fields
+    for at in range(0, 900, 100):
+        buffer.extend(items(ids[at : at + 100]), stream[at : at + 100])
+    alone = TensorBuffer(900)
+    alone.extend(items(range(900)))
+    assert buffer.stats().held_bytes < 1.5 * alone.stats().held_bytes
+
+    with pytest.raises(ValueError, match="no field 'reward'"):
+        buffer.sample(1, ["reward"])
+    fields = ["next_obs", "info"]
+    for batch in buffer.sample(50, fields), next(buffer.batches(50, fields=fields)):
+        assert list(batch) == fields
+        assert_same_bits(batch["next_obs"].numpy(), items(batch["info"]["id"])["next_obs"])
+    assert list(buffer.sample(5, "info/id")) == ["info"]

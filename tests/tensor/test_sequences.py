@@ -9,8 +9,11 @@ from hypothesis import strategies as st
 from items import assert_same_items, pick, steps
 from torchxb import TensorBuffer
 from torchxb._core import codecs as _codecs
-from torchxb._core import field as _field
 from torchxb._tensor import windows as _sequences
+from torchxb_kernels.format import Kind
+
+# These tests cut items that do take turns into batches of any size.
+ignore_ragged = pytest.mark.filterwarnings("ignore:These sequences may mix environments")
 
 
 def valid_starts(done, live, streams, length):
@@ -37,6 +40,7 @@ def test_windows_hold_consecutive_items_of_one_stream(backend):
     assert buffer.sample_sequences(0, 4)["obs"].shape == (0, 4, 4, 20, 20)
 
 
+@ignore_ragged
 @pytest.mark.parametrize("rounds", [(2, 8), ()], ids=["drawn again", "listed"])
 @given(
     capacity=st.integers(1, 30),
@@ -80,13 +84,13 @@ def test_a_call_does_not_look_at_the_whole_buffer(episode, monkeypatch):
     buffer, looked_at = TensorBuffer(len(done), seed=0), []
     buffer.extend(flagged(done))
     buffer.sample_sequences(4, 8)
-    is_end = _sequences.Windows._is_end
+    is_end = _sequences.is_end
 
-    def counting(self, ids, boundaries):
-        looked_at.append(ids.size)
-        return is_end(self, ids, boundaries)
+    def counting(rows, boundaries):
+        looked_at.append(rows.size)
+        return is_end(rows, boundaries)
 
-    monkeypatch.setattr(_sequences.Windows, "_is_end", counting)
+    monkeypatch.setattr(_sequences, "is_end", counting)
     buffer.add({"id": 0, "done": False})
     buffer.sample_sequences(4, 8)
     assert 0 < sum(looked_at) < 1000
@@ -95,7 +99,8 @@ def test_a_call_does_not_look_at_the_whole_buffer(episode, monkeypatch):
 def test_a_frame_is_decoded_once_a_window(backend, monkeypatch):
     buffer, expanded = TensorBuffer(60, seed=0, codec="gzip", backend=backend), []
     buffer.extend(steps(60))
-    monkeypatch.setattr(_field, "expand", lambda *a: expanded.append(a) or _codecs.expand(*a))
+    expand = _codecs._EXPANDERS[Kind.GZIP]
+    monkeypatch.setitem(_codecs._EXPANDERS, Kind.GZIP, lambda *a: expanded.append(a) or expand(*a))
     buffer.sample_sequences(1, 32, None)
     assert len(expanded) == 32 + 4
 
@@ -134,17 +139,17 @@ def test_many_lengths_in_turn_do_not_look_at_the_whole_buffer(lengths, monkeypat
     buffer.extend(flagged(done))
     for length in range(2000, 2000 - lengths, -1):
         buffer.sample_sequences(2, length)
-    is_end, wrapped_range = _sequences.Windows._is_end, _sequences.wrapped_range
+    is_end, wrapped_range = _sequences.is_end, _sequences.wrapped_range
 
-    def counting_ends(self, ids, boundaries):
-        looked_at.append(ids.size)
-        return is_end(self, ids, boundaries)
+    def counting_ends(rows, boundaries):
+        looked_at.append(rows.size)
+        return is_end(rows, boundaries)
 
     def counting_rows(first, end, size):
         looked_at.append(end - first)
         return wrapped_range(first, end, size)
 
-    monkeypatch.setattr(_sequences.Windows, "_is_end", counting_ends)
+    monkeypatch.setattr(_sequences, "is_end", counting_ends)
     monkeypatch.setattr(_sequences, "wrapped_range", counting_rows)
     for length in range(2000, 2000 - lengths, -1):
         looked_at.clear()
@@ -153,6 +158,7 @@ def test_many_lengths_in_turn_do_not_look_at_the_whole_buffer(lengths, monkeypat
         assert sum(looked_at) < 1000
 
 
+@ignore_ragged
 @pytest.mark.parametrize("block", [1, 4, 128])
 @pytest.mark.parametrize("streams", [1, 3])
 def test_the_index_finds_the_nth_valid_start_through_wraps_and_gaps(block, streams, monkeypatch):

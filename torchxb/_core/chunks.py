@@ -29,16 +29,19 @@ def in_chunks(count: int, item_bytes: int, label: str) -> Iterator[slice]:
             bar.update(stop - start)
 
 
-def regroup(count: int, streams: int, new_streams: int) -> tuple[Refs, NDArray[np.bool_]]:
-    """Deals `count` items, whose streams take turns, into another number of streams.
+def regroup(count: int, streams: int | Refs, new_streams: int) -> tuple[Refs, NDArray[np.bool_]]:
+    """Deals `count` items into another number of streams, which take turns.
+
+    `streams` is how many take turns now, or else the stream of each item.
 
     The old streams are laid end to end and cut into equal parts, so that nearly every item keeps
     its successor. The few oldest that would make the parts uneven are left out. Returns the items'
     ages in their new order, and which of them have lost their successor.
     """
-    if streams == new_streams:
+    if not isinstance(streams, np.ndarray) and streams == new_streams:
         return np.arange(count, dtype=np.int64), np.zeros(count, np.bool_)
     ages = np.arange(count % new_streams, count, dtype=np.int64)
-    parts = ages[np.argsort(ages % streams, kind="stable")].reshape(new_streams, -1)
-    is_cut = np.diff(parts, append=-1) != streams
-    return parts.T.ravel(), is_cut.T.ravel()
+    numbers = streams[ages] if isinstance(streams, np.ndarray) else ages % streams
+    parts = np.argsort(numbers, kind="stable").reshape(new_streams, -1)
+    is_cut = np.diff(numbers[parts], append=-1) != 0
+    return ages[parts].T.ravel(), is_cut.T.ravel()

@@ -27,7 +27,7 @@ class LayoutFinder:
         self.layout = Layout()
         self.columns_apart = False
         self.is_unsure = True  # whether `search` should see the next add
-        self._candidates = _candidates(shape, itemsize)
+        self._candidates = possible_layouts(shape, itemsize)
         self._misses = 0  # adds in a row that the layout did not fit
         self._search_at = 0
         self._adds_apart = 0  # since the last search
@@ -83,7 +83,7 @@ def _changed(pairs: list[tuple[Array, Array]]) -> int:
     return sum(int(np.count_nonzero(a != b)) for a, b in pairs)
 
 
-def _candidates(shape: tuple[int, ...], itemsize: int) -> list[Layout]:
+def possible_layouts(shape: tuple[int, ...], itemsize: int) -> list[Layout]:
     """Every even split of the first or the last axis, the finest first."""
     axes = [axis for axis, extent in enumerate(shape) if extent > 1]
     most = min(MAX_FRAMES, int(np.prod(shape)) * itemsize // _MIN_FRAME_BYTES)

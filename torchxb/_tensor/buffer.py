@@ -8,26 +8,29 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from torchxb._core.chunks import in_chunks, regroup
 from torchxb._core.options import Backend, Options, OptionValues, Storage
 from torchxb._core.stats import Stats
-from torchxb._core.values import as_array, whole_number
+from torchxb._core.values import whole_number
 from torchxb._io.archive import FilePath
 from torchxb._store.store import Store, StoreOwner
+from torchxb._tensor.conversion import copy_newest
 from torchxb._tensor.datasets import d4rl_chunks, minari_chunks
+from torchxb._tensor.fields import Fields, Selection
+from torchxb._tensor.ids import ids_by_age, stored_ids
 from torchxb._tensor.moments import mean_std
+from torchxb._tensor.offsets import Around
 from torchxb._tensor.randomness import RandomSource
 from torchxb._tensor.ring import Ring
 from torchxb._tensor.table import Table
-from torchxb._tensor.windows import Windows
 from torchxb_kernels.interface import Refs
+from torchxb_kernels.selection import Draw
 
 
 class TensorBuffer(StoreOwner, Dataset[Any]):
     """A ring of compressed items: tensors, arrays, or nested dicts of them.
 
-    The first item fixes the fields, with their shapes and dtypes. A field `next_x` shares its
-    frames with the field `x`. One thread may add while others read.
+    The first item fixes the fields, with their shapes and dtypes. A field `next_x`, `x_next` or
+    `new_x` shares its frames with the field `x`. One thread may add while others read.
 
     >>> import torch
     >>> from torchxb import TensorBuffer
@@ -42,7 +45,8 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
 
     :param capacity: How many items are kept. After that each new one replaces the oldest
     :param device: Where batches are delivered. It may be assigned later
-    :param streams: How many environments take turns: item `i` belongs to stream `i % streams`
+    :param streams: How many environments there are. Unless `add` or `extend` names an item's
+        stream, they take turns: item `i` belongs to stream `i % streams`
     :param seed: The seed for sampling. None takes one from the operating system
     :param codec: `auto`, `none`, `rle`, `lz4`, `zstd` or `gzip`, with any level after a slash;
         or a dict of these by field, with nested keys joined by `/`
@@ -57,7 +61,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
 
     __module__ = "torchxb"
     # With slots, `vars(self)` has only what a subclass or a user has set, and pickles keep that.
-    __slots__ = ("_ring", "_store", "_windows")
+    __slots__ = ("_ring", "_store")
 
     def __init__(
         self,
@@ -78,7 +82,6 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
 
     def _attach(self, ring: Ring) -> None:
         self._ring, self._store = ring, ring.table.store
-        self._windows = Windows(ring.table.capacity, ring.table.streams)
 
     @property
     def capacity(self) -> int:
@@ -87,7 +90,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
 
     @property
     def streams(self) -> int:
-        """How many environments take turns."""
+        """How many environments there are."""
         return self._ring.table.streams
 
     @property
@@ -108,41 +111,68 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         fields = list(self._ring.table.named_columns())
         return f"TensorBuffer({len(self):,} of {self.capacity:,} items, fields={fields})"
 
-    def add(self, item: Any) -> None:
+    @property
+    def ids(self) -> range:
+        """The ids of the stored items, oldest first. An id is an insertion number, from 0."""
+        with self._store.lock:
+            return self._ring.ids
+
+    def add(self, item: Any, stream: Any = None) -> None:
         """Stores a copy of one item. If the item is refused, nothing has changed.
 
         :param item: A tensor, an array or a number, or a nested dict of them
+        :param stream: The number of the stream that it continues. By default `id % streams`
         :raises TypeError: If a value is not made of plain numbers, or is a masked array
-        :raises ValueError: If the keys, a shape or a value do not fit the fields
+        :raises ValueError: If the keys, a shape or a value do not fit the fields, or `stream` is
+            not in `range(streams)`
         :raises MemoryError: If the buffer would pass `max_bytes`
         """
         with self._store.lock:
-            self._ring.add(item)
+            self._ring.add(item, stream)
 
-    def extend(self, batch: Any) -> None:
+    def extend(self, batch: Any, stream: Any = None) -> None:
         """Stores copies of several items: all of them, or if one is refused, none.
 
         :param batch: Like an item, with a leading batch axis on every value
+        :param stream: The number of the stream that all the items continue, or an array with one
+            for each item, in any order. By default each item's is `id % streams`
         :raises TypeError: If a value is not made of plain numbers, or is a masked array
-        :raises ValueError: If the keys, a shape or a value do not fit the fields
+        :raises ValueError: If the keys, a shape or a value do not fit the fields, or `stream` has
+            the wrong length or a number that is not in `range(streams)`
         :raises MemoryError: If the buffer would pass `max_bytes`
         """
         with self._store.lock:
-            self._ring.extend(batch)
+            self._ring.extend(batch, stream)
 
-    def sample(self, n: int) -> Any:
+    def clear(self) -> None:
+        """Drops every item. The fields and their scales stay, and ids do not start again."""
+        with self._store.lock:
+            self._ring.clear()
+
+    def sample(self, n: int, fields: Fields = None, return_ids: bool = False) -> Any:
         """Draws items uniformly, with replacement.
 
         :param n: How many items to draw
+        :param fields: The names of the only fields to decode and return, with nested keys joined
+            by `/`. The name of a nested dict stands for all that is in it
+        :param return_ids: Whether to return `(batch, ids)`, with the ids in a tensor on the CPU
         :return: A batch nested like an item, of tensors shaped `(n, ...)` on `device`
-        :raises ValueError: If the buffer is empty
+        :raises ValueError: If the buffer is empty, or has no such field
         """
         n, ring = whole_number("n", n, 0), self._ring
         with self._store.lock:
-            return ring.table.read(ring.randint(ring.require_items(), n))
+            count, chosen = ring.require_items(), ring.table.select(fields)
+            if return_ids:
+                return self._read(ring.randint(count, n), chosen, return_ids)
+            return ring.table.read(Draw(ring.random.generator(), count, (n,)), chosen)
 
     def sample_sequences(
-        self, n: int, length: int, boundary: str | Sequence[str] | None = "done"
+        self,
+        n: int,
+        length: int,
+        boundary: Fields = "done",
+        fields: Fields = None,
+        return_ids: bool = False,
     ) -> Any:
         """Draws windows of consecutive items of one stream, uniformly and with replacement.
 
@@ -150,17 +180,58 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         :param length: How many items each window has
         :param boundary: The field, or fields, that mark an episode's last item. Only a window's
             last item may have one set. With None, windows cross episodes
+        :param fields: As for `sample`
+        :param return_ids: Whether to return `(batch, ids)`, with ids shaped `(n, length)`
         :return: A batch nested like an item, of tensors shaped `(n, length, ...)` on `device`
-        :raises ValueError: If no window fits, or `boundary` is not a field of one value an item
+        :raises ValueError: If no window fits, there is no such field, or `boundary` is not a field
+            of one value an item
         """
         n, length, ring = whole_number("n", n, 0), whole_number("length", length, 1), self._ring
-        names = [boundary] if isinstance(boundary, str) else boundary or []
         with ring.lock:
             ring.require_items()
-            flags = {name: ring.table.flags(name) for name in names}
-            return ring.get(self._windows.draw(n, length, ring.ids, flags, ring.randint))
+            chosen, boundaries = ring.table.select(fields), ring.table.boundaries(boundary)
+            rows = ring.windows.draw(n, length, ring.order(), boundaries, ring.randint)
+            return self._read(rows, chosen, return_ids)
 
-    def minibatches(self, n: int, *, drop_last: bool = False) -> Iterator[Any]:
+    def sample_around(self, n: int, offsets: Any, boundary: Fields = "done") -> tuple[Any, Any]:
+        """Draws anchors as `sample` does, and reads each field at its own offsets from them.
+
+        :param n: How many anchors to draw
+        :param offsets: For each field to return, steps along the anchor's stream, as in
+            `{"obs": [-1, 0], "action": range(16), "task": 0}`. A list adds an axis after the
+            batch's, and a single offset does not
+        :param boundary: The field, or fields, that mark an episode's last item. With None,
+            offsets cross episodes
+        :return: `(batch, is_pad)`. An offset past the edge of the anchor's episode, or of what is
+            stored, gives the item at that edge. `is_pad` has the batch's keys, and marks those
+        :raises TypeError: If an offset is not a whole number
+        :raises ValueError: If the buffer is empty, there is no such field, or `boundary` is not a
+            field of one value an item
+        """
+        n, ring = whole_number("n", n, 0), self._ring
+        with ring.lock:
+            count, around = ring.require_items(), Around(ring.table, offsets, boundary)
+            return around.read(ring.order(), ring.randint(count, n))
+
+    def get_around(self, ids: Any, offsets: Any, boundary: Fields = "done") -> tuple[Any, Any]:
+        """Like `sample_around`, for anchors of your choice, such as a `PrioritizedSampler`'s.
+
+        :param ids: The anchors' ids, in any shape
+        :param offsets: As for `sample_around`
+        :param boundary: As for `sample_around`
+        :return: `(batch, is_pad)`, whose leading axes are those of `ids`
+        :raises IndexError: If an id is gone, or was never issued
+        :raises TypeError: If an id or an offset is not a whole number
+        :raises ValueError: If there is no such field, or `boundary` is not one of one value an item
+        """
+        ring = self._ring
+        with ring.lock:
+            rows = ring.rows_of(stored_ids(ids, ring.ids))
+            return Around(ring.table, offsets, boundary).read(ring.order(), rows)
+
+    def minibatches(
+        self, n: int, *, drop_last: bool = False, fields: Fields = None, return_ids: bool = False
+    ) -> Iterator[Any]:
         """Goes once through the items that are stored now, in a shuffled order.
 
         An item that is overwritten before its turn gives way to the one that replaced it. The
@@ -168,18 +239,44 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
 
         :param n: How many items each batch has
         :param drop_last: Whether to leave out a last batch of fewer than `n` items
-        :return: An iterator of batches like those of `sample`
+        :param fields: As for `sample`
+        :param return_ids: As for `sample`
+        :return: An iterator of batches like those of `sample`. It raises RuntimeError if the buffer
+            is cleared before its end
+        :raises ValueError: If there is no such field
         """
         n, ring = whole_number("n", n, 1), self._ring
         with ring.lock:
+            chosen, origin = ring.table.schema and ring.table.select(fields), ring.origin
             rows = np.arange(len(self), dtype=np.int64)
             np.random.Generator(ring.random.common_generator()).shuffle(rows)
 
         def read(start: int) -> Any:
             with ring.lock:
-                return ring.get(rows[start : start + n])
+                if chosen is None or ring.origin != origin:
+                    raise RuntimeError("the buffer was cleared during minibatches()")
+                return self._read(rows[start : start + n], chosen, return_ids)
 
         return (read(at) for at in range(0, len(rows) - n + 1 if drop_last else len(rows), n))
+
+    def _read(self, rows: Refs, chosen: Selection, return_ids: bool) -> Any:
+        batch = self._ring.table.read(rows, chosen)
+        return (batch, torch.from_numpy(self._ring.ids_of(rows))) if return_ids else batch
+
+    def get(self, ids: Any, fields: Fields = None) -> Any:
+        """Reads items by id.
+
+        :param ids: One id, or several in any shape, such as `buffer.ids`
+        :param fields: As for `sample`
+        :return: A batch whose leading axes are those of `ids`
+        :raises IndexError: If an id is gone, or was never issued
+        :raises TypeError: If an id is not a whole number
+        :raises ValueError: If there is no such field
+        """
+        ring = self._ring
+        with ring.lock:
+            rows = ring.rows_of(stored_ids(ids, ring.ids))
+            return ring.table.read(rows, ring.table.select(fields))
 
     def __getitem__(self, index: Any) -> Any:
         """Reads items by age, from 0 for the oldest.
@@ -191,7 +288,8 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         """
         ring = self._ring
         with ring.lock:
-            return ring.get(_ids_by_age(ring.ids, index))
+            rows = ring.rows_of(ids_by_age(index, ring.ids))
+            return ring.table.read(rows, ring.table.select(None))
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         """Reads a DataLoader's batch, decoding it in one call.
@@ -199,11 +297,11 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         :param indices: The ages of the items
         :return: A list of the items
         """
-        ring, table = self._ring, self._ring.table
+        ring = self._ring
         with ring.lock:
-            tensors = table.tensors(_ids_by_age(ring.ids, indices) % table.capacity)
-        columns = [tensor.unbind() for tensor in tensors]
-        return list(map(table.require_schema().nest, zip(*columns, strict=True)))
+            rows, chosen = ring.rows_of(ids_by_age(indices, ring.ids)), ring.table.select(None)
+            tensors = ring.table.tensors(rows, chosen)
+        return list(map(chosen.nest, zip(*(tensor.unbind() for tensor in tensors), strict=True)))
 
     def seed(self, seed: int | None = None) -> None:
         """Restarts the draws, as if the buffer had been made with this seed.
@@ -284,21 +382,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
                 **chosen,
             )
             copy._ring.random = ring.random.copy() if seed is None else RandomSource(seed)
-            copy._ring.table.scales = table.scales
-            if table.schema is None:
-                return copy
-            if boundary is not None:
-                table.flags(boundary)  # A wrong name is refused before the long copy.
-            kept = ring.ids[-copy.capacity :]
-            order, is_cut = regroup(len(kept), table.streams, copy.streams)
-            copy.extend(table.read_stored(order[:0]))  # This fixes the fields, even with no items.
-            item_bytes = sum(column.nbytes for column in table.columns) // table.capacity
-            for chunk in in_chunks(len(order), item_bytes, "Converting"):
-                copy.extend(table.read_stored((kept.start + order[chunk]) % table.capacity))
-        if boundary is not None:
-            leaf = table.schema.leaves[table.schema.column_of(boundary)]
-            flags = copy._ring.table.flags(boundary)
-            flags[np.flatnonzero(is_cut)] = leaf.convert(np.ones(leaf.shape))
+            copy_newest(ring, copy._ring, boundary)
         return copy
 
     @classmethod
@@ -397,21 +481,3 @@ def buffer_on(ring: Ring, cls: type[_Buffer]) -> _Buffer:
     buffer = cls.__new__(cls)
     buffer._attach(ring)
     return buffer
-
-
-def _ids_by_age(stored: range, index: Any) -> Refs:
-    """The ids that `index` picks from those that are stored."""
-    if isinstance(index, slice):
-        picked = stored[index]
-        return np.arange(picked.start, picked.stop, picked.step, dtype=np.int64)
-    ages, count = as_array(index), len(stored)
-    if ages.dtype == np.bool_ and ages.shape == (count,):
-        return stored.start + np.flatnonzero(ages)
-    if isinstance(index, tuple) or (ages.size and ages.dtype.kind not in "iu"):
-        raise TypeError(
-            f"index with an integer, a slice, integers or a mask of {count}, not {index!r}"
-        )
-    for age in (int(ages.min()), int(ages.max())) if ages.size else ():
-        if not -count <= age < count:
-            raise IndexError(f"index {age} is out of range for a buffer of {count} items")
-    return stored.start + ages.astype(np.int64) % max(count, 1)

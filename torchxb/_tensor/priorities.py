@@ -13,9 +13,11 @@ from torchxb._core.backends import host_kernels
 from torchxb._core.errors import FormatError
 from torchxb._core.values import as_array, whole_number
 from torchxb._tensor.buffer import TensorBuffer, buffer_on, ring_of
+from torchxb._tensor.fields import Fields
+from torchxb._tensor.ids import as_ids, require_issued
 from torchxb._tensor.ring import Ring
 from torchxb._tensor.sum_tree import SumTree
-from torchxb_kernels.interface import Array, Refs
+from torchxb_kernels.interface import Array
 
 
 class PrioritizedSampler:
@@ -53,7 +55,8 @@ class PrioritizedSampler:
         self._tree = SumTree(buffer.capacity, host_kernels(backend))
         self._highest_mass = 1.0
         self._most_mass = sys.float_info.max / 2 / buffer.capacity  # so that no sum overflows
-        self._seen = 0  # how many ids have been given a priority
+        self._origin = ring_of(buffer).origin  # The buffer's changes when it is cleared.
+        self._seen = 0  # how many of the items since then have been given a priority
 
     @property
     def buffer(self) -> TensorBuffer:
@@ -68,29 +71,33 @@ class PrioritizedSampler:
     def __repr__(self) -> str:
         return f"PrioritizedSampler({self._buffer!r}, alpha={self._alpha})"
 
-    def sample(self, n: int, beta: float = 0.4) -> tuple[Any, torch.Tensor, torch.Tensor]:
+    def sample(
+        self, n: int, beta: float = 0.4, fields: Fields = None
+    ) -> tuple[Any, torch.Tensor, torch.Tensor]:
         """Draws items by priority, independently and with replacement.
 
         :param n: How many items to draw
         :param beta: How much the weights correct for the priorities: 0 not at all, and 1 fully
+        :param fields: The only fields to decode and return, as for `TensorBuffer.sample`
         :return: `(batch, ids, weights)`. The ids are insertion numbers, on the CPU. The weights are
             float32, on the buffer's device: each item's probability to the power `-beta`, divided
             by the largest such value in the batch
-        :raises ValueError: If the buffer is empty, every priority is 0, or `beta` is negative
+        :raises ValueError: If the buffer is empty, every priority is 0, `beta` is negative, or
+            there is no such field
         """
         n, beta = whole_number("n", n, 0), _exponent("beta", beta)
         ring, tree = ring_of(self._buffer), self._tree
         with ring.lock:
             ring.require_items()
-            oldest = self._catch_up().start
+            chosen = ring.table.select(fields)
+            self._catch_up()
             if not tree.total:
                 raise ValueError("every item's priority is 0, so none can be drawn")
             rows = tree.find(np.random.Generator(ring.random.generator()).random(n))
             masses = tree.leaves[rows]
             weights = ((masses.min(initial=math.inf) / masses) ** beta).astype(np.float32)
-            *columns, on_device = ring.table.tensors(rows, weights)
-        ids = (rows - oldest) % ring.table.capacity + oldest
-        return ring.table.require_schema().nest(columns), torch.from_numpy(ids), on_device
+            batch, (on_device,) = ring.table.gather(rows, chosen, [weights])
+            return batch, torch.from_numpy(ring.ids_of(rows)), on_device
 
     def update(self, ids: Any, priorities: Any) -> None:
         """Sets the priority of each id, or raises and changes nothing.
@@ -103,24 +110,20 @@ class PrioritizedSampler:
         :raises TypeError: If the ids are not whole numbers, or the priorities are not real
         :raises ValueError: If the lengths differ, an id was never issued, or a priority is invalid
         """
-        ids, masses = _whole_numbers(ids), self._masses(priorities)
+        ids, masses = as_ids(ids).reshape(-1), self._masses(priorities)
         if len(ids) != len(masses):
             raise ValueError(f"there are {len(ids)} ids and {len(masses)} priorities")
         if not len(ids):
             return
-        first, last = ids.min(), ids.max()
-        with ring_of(self._buffer).lock:
-            live = self._catch_up()
-            if first < 0 or last >= live.stop:
-                raise ValueError(
-                    f"no item has the id {first if first < 0 else last}: ids count insertions "
-                    f"from 0, and there have been {live.stop}"
-                )
-            if first < live.start:
+        ring = ring_of(self._buffer)
+        with ring.lock:
+            self._catch_up()
+            live = ring.ids
+            if require_issued(ids, live, ValueError) < live.start:
                 is_live = ids >= live.start
                 ids, masses = ids[is_live], masses[is_live]
             self._highest_mass = float(masses.max(initial=self._highest_mass))
-            self._tree.set(ids % self._buffer.capacity, masses)
+            self._tree.set(ring.rows_of(ids), masses)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the buffer with its priorities. `TensorBuffer.load` also reads the file.
@@ -200,15 +203,20 @@ class PrioritizedSampler:
         }
 
     def _catch_up(self) -> range:
-        """Gives new items their priority, and returns the live ids.
+        """Gives new items their priority, and returns the positions of the stored ones.
 
         Only `update` changes the highest priority, and it calls this first. The result is
         therefore the same as if every add did it, and adds cost no more.
         """
-        live = ring_of(self._buffer).ids
+        ring = ring_of(self._buffer)
+        live = ring.positions
+        if self._origin != ring.origin:
+            rows = np.arange(min(self._seen, self._buffer.capacity), dtype=np.int64)
+            self._tree.set(rows, np.zeros(len(rows)))
+            self._seen, self._origin = 0, ring.origin
         if self._seen < live.stop:
-            ids = np.arange(max(self._seen, live.start), live.stop, dtype=np.int64)
-            rows = ids % self._buffer.capacity
+            new = np.arange(max(self._seen, live.start), live.stop, dtype=np.int64)
+            rows = new % self._buffer.capacity
             self._tree.set(rows, np.full(len(rows), self._highest_mass))
             self._seen = live.stop
         return live
@@ -225,13 +233,6 @@ class PrioritizedSampler:
         if highest > 1 and self._alpha * math.log(highest) >= math.log(self._most_mass):
             raise ValueError(f"the priority {highest} to the power {self._alpha} is too large")
         return values**self._alpha
-
-
-def _whole_numbers(ids: Any) -> Refs:
-    array = as_array(ids)
-    if array.size and array.dtype.kind not in "iu":
-        raise TypeError(f"ids are the whole numbers that sample() returns, not {array.dtype}")
-    return array.astype(np.int64, copy=False).reshape(-1)
 
 
 def _exponent(name: str, value: Any) -> float:

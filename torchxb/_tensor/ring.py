@@ -1,5 +1,6 @@
 """A ring of items on a table: the state of a TensorBuffer, and of each shard of a ShardedBuffer."""
 
+import math
 import os
 import threading
 from typing import Any, Self
@@ -10,25 +11,36 @@ import torch
 from torchxb._core.values import whole_number
 from torchxb._io import archive, snapshot
 from torchxb._io.archive import FilePath, refusing_damage
+from torchxb._tensor import hints
 from torchxb._tensor.randomness import RandomSource
 from torchxb._tensor.schema import Schema
+from torchxb._tensor.streams import Order, StreamIndex, Turns, stream_numbers, wrapped_range
 from torchxb._tensor.table import MOST_ITEMS, Table
-from torchxb_kernels.interface import Refs
+from torchxb._tensor.windows import Windows
+from torchxb_kernels.interface import Array, Assignment, Refs
 
 KIND = "TensorBuffer"  # what a file of a ring says that it holds
 
 
 class Ring:
-    """Adds a write cursor to a table, and the generator that samples are drawn with.
+    """Adds a write cursor to a table, each item's stream, and the generator for samples.
 
-    An item's id is its insertion number, from 0. Item `i` is in row `i % capacity`, and belongs to
-    stream `i % streams`. Callers hold `lock` around each call.
+    An item's id is its insertion number, from 0. Its position is the same, but counts from the
+    last `clear`, and the item at position `p` is in row `p % capacity`. Unless its stream was
+    named, item `i` belongs to stream `i % streams`. Callers hold `lock` around each call.
     """
 
     def __init__(self, table: Table, seed: int | None) -> None:
         self.table = table
-        self.inserted = 0
+        self.inserted = 0  # since the last `clear`
+        self.origin = 0  # the id of the item at position 0
         self.random = RandomSource(seed)
+        self.named_streams: Array | None = None  # by row, once any item's stream has been named
+        self.ragged_at = -1  # the position of the last batch that looked out of turn
+        self.windows = Windows(table.capacity)
+        self._stream_index: StreamIndex | None = None
+        self._has_warned = False  # of ragged turns
+        self._next_check: float = hints.FIRST_CHECK
         self._stream_numbers = np.arange(table.streams, dtype=np.int64)
 
     @property
@@ -39,9 +51,15 @@ class Ring:
         return min(self.inserted, self.table.capacity)
 
     @property
+    def positions(self) -> range:
+        """The positions of the stored items, oldest first."""
+        return range(max(self.inserted - self.table.capacity, 0), self.inserted)
+
+    @property
     def ids(self) -> range:
         """The ids of the stored items, oldest first."""
-        return range(self.inserted - len(self), self.inserted)
+        end = self.origin + self.inserted
+        return range(end - len(self), end)
 
     def require_items(self) -> int:
         """Returns the number of stored items, and raises if there is none."""
@@ -49,24 +67,90 @@ class Ring:
             raise ValueError("the buffer is empty: add() or extend() first")
         return min(self.inserted, self.table.capacity)
 
-    def add(self, item: Any) -> None:
-        table, at = self.table, self.inserted
-        schema, stream = table.schema or Schema.infer(item, False), at % table.streams
-        values, streams = schema.flatten(item, False), self._stream_numbers[stream : stream + 1]
-        row = at % table.capacity
-        table.write(schema, values, row, streams, row < at, [(self, "inserted", at + 1)])
+    def rows_of(self, ids: Refs) -> Refs:
+        return np.asarray((ids - self.origin) % self.table.capacity)
 
-    def extend(self, batch: Any) -> None:
+    def ids_of(self, rows: Refs) -> Refs:
+        oldest = self.positions.start
+        return (rows - oldest) % self.table.capacity + (self.origin + oldest)
+
+    def streams_of(self, rows: Refs) -> Refs:
+        if self.named_streams is None:
+            return self.ids_of(rows) % self.table.streams
+        return self.named_streams[rows].astype(np.int64)
+
+    def order(self) -> Order:
+        """How the stored items follow one another. It holds until the next write."""
+        capacity, streams, stored = self.table.capacity, self.table.streams, self.positions
+        if self.ragged_at >= stored.start and not self._has_warned:
+            self._has_warned = True
+            hints.warn_of_ragged_turns(streams)
+        if self.named_streams is None:
+            return Turns(capacity, streams, stored)
+        self._stream_index = self._stream_index or StreamIndex(capacity, streams)
+        self._stream_index.catch_up(self.named_streams, stored)
+        return self._stream_index
+
+    def add(self, item: Any, stream: Any = None) -> None:
+        table, at = self.table, self.inserted
+        schema = table.schema or Schema.infer(item, False, table.store.options)
+        values, row = schema.flatten(item, False), at % table.capacity
+        then: list[Assignment] = [(self, "inserted", at + 1)]
+        turn = (self.origin + at) % table.streams
+        streams = self._stream_numbers[turn : turn + 1]
+        if stream is not None or self.named_streams is not None:
+            streams = streams if stream is None else stream_numbers(stream, 1, table.streams)
+            then += self._naming(slice(row, row + 1), streams)
+        table.write(schema, values, row, streams, row < at, then)
+        if at + 1 >= self._next_check:
+            self._check_streams()
+
+    def extend(self, batch: Any, stream: Any = None) -> None:
         table, first, capacity = self.table, self.inserted, self.table.capacity
-        schema = table.schema or Schema.infer(batch, True)
+        schema = table.schema or Schema.infer(batch, True, table.store.options)
         values = schema.flatten(batch, True)
-        end = first + len(values[0])
-        if end - first > capacity:  # The earlier items would be overwritten at once.
-            first, values = end - capacity, [value[-capacity:] for value in values]
+        count = len(values[0])
+        end, turn = first + count, (self.origin + first) % table.streams
+        then: list[Assignment] = [(self, "inserted", end)]
+        if stream is not None:
+            streams = stream_numbers(stream, count, table.streams)
+        elif turn + count <= table.streams:
+            streams = self._stream_numbers[turn : turn + count]
+        else:
+            streams = np.arange(turn, turn + count, dtype=np.int64) % table.streams
+            if turn and self.named_streams is None:
+                then.append((self, "ragged_at", end - 1))
+        if count > capacity:  # The earlier items would be overwritten at once.
+            first, streams = end - capacity, streams[-capacity:]
+            values = [value[-capacity:] for value in values]
         rows = wrapped_range(first, end, capacity)
-        turns = wrapped_range(first, end, table.streams)
-        streams = self._stream_numbers[turns] if isinstance(turns, slice) else turns
-        table.write(schema, values, rows, streams, end > capacity, [(self, "inserted", end)])
+        if stream is not None or self.named_streams is not None:
+            then += self._naming(rows, streams)
+        table.write(schema, values, rows, streams, end > capacity, then)
+        if end >= self._next_check:
+            self._check_streams()
+
+    def _naming(self, rows: Refs | slice, streams: Refs) -> list[Assignment]:
+        """The assignments that record the streams of these rows."""
+        if self.table.streams == 1:
+            return []
+        column = self._turns_by_row() if self.named_streams is None else self.named_streams
+        return [(column, rows, streams.astype(column.dtype)), (self, "named_streams", column)]
+
+    def _turns_by_row(self) -> Array:
+        """A new column with the stream of each row, for items that have taken turns."""
+        column = np.zeros(self.table.capacity, np.min_scalar_type(self.table.streams - 1))
+        column[: len(self)] = self.streams_of(np.arange(len(self), dtype=np.int64))
+        return column
+
+    def stop_checking_streams(self) -> None:
+        """Gives no hint about `streams`, as for a copy of items that were checked before."""
+        self._next_check = math.inf
+
+    def _check_streams(self) -> None:
+        self.stop_checking_streams()  # The warning may be raised as an error.
+        if self.named_streams is None:
+            self._next_check = hints.check_streams(self.table, self.positions)
 
     def receive(self, schema: Schema, values: list[Any], count: int) -> None:
         """Appends `count` items, at most the capacity, that another process has encoded."""
@@ -74,17 +158,32 @@ class Ring:
         rows = np.arange(self.inserted, end, dtype=np.int64) % capacity
         self.table.receive(schema, values, rows, end > capacity, [(self, "inserted", end)])
 
-    def get(self, ids: Refs) -> Any:
-        """The items with these ids, which the caller knows to be stored."""
-        return self.table.read(np.asarray(ids % self.table.capacity))
+    def clear(self) -> None:
+        """Drops every item. The fields stay, and ids go on from where they are."""
+        fresh = {
+            "origin": self.ids.stop,
+            "inserted": 0,
+            "named_streams": None,
+            "ragged_at": -1,
+            "windows": Windows(self.table.capacity),
+            "_stream_index": None,
+        }
+        self.table.clear([(self, name, value) for name, value in fresh.items()])
 
     def randint(self, bound: int, count: int) -> Refs:
         """`count` uniform draws from `range(bound)`."""
         return self.table.store.draw(self.random.generator(), bound, count)
 
     def state(self, for_file: bool) -> dict[str, Any]:
-        own = {"kind": KIND, "inserted": self.inserted, "random": self.random.state}
-        return self.table.state(for_file, min(self.ids.stop, self.table.capacity)) | own
+        named = self.named_streams
+        return self.table.state(for_file, len(self)) | {
+            "kind": KIND,
+            "inserted": self.inserted,
+            "origin": self.origin,
+            "named_streams": None if named is None else named[: len(self)].copy(),
+            "ragged_at": self.ragged_at,
+            "random": self.random.state,
+        }
 
     @classmethod
     def from_state(cls, state: dict[str, Any], device: torch.device | str) -> Self:
@@ -95,6 +194,13 @@ class Ring:
             ring.inserted = whole_number("inserted", state["inserted"], 0, MOST_ITEMS)
             if ring.inserted and ring.table.schema is None:
                 raise ValueError("it has items and no fields")
+            ring.origin = whole_number("origin", state.get("origin", 0), 0, MOST_ITEMS - 1)
+            ring.ragged_at = whole_number("ragged_at", state.get("ragged_at", -1), -1)
+            if (named := state.get("named_streams")) is not None:
+                ring.named_streams = ring._turns_by_row()
+                ring.named_streams[: len(ring)] = stream_numbers(named, len(ring), state["streams"])
+        if ring.inserted >= hints.FIRST_CHECK:
+            ring.stop_checking_streams()
         return ring
 
     def save(self, path: FilePath, extras: dict[str, Any] | None = None) -> None:
@@ -113,11 +219,3 @@ class Ring:
         ring.random = seeded or RandomSource.from_state(state["random"], os.fspath(path))
         with refusing_damage():
             return ring, dict(state["extras"])
-
-
-def wrapped_range(first: int, end: int, size: int) -> Refs | slice:
-    """`arange(first, end) % size`, as a slice where it does not wrap."""
-    start = first % size
-    if start + end - first <= size:
-        return slice(start, start + end - first)
-    return np.arange(first, end, dtype=np.int64) % size

@@ -1,6 +1,6 @@
 """The form of a TensorBuffer's items: how nested dicts of tensors become columns, and back."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -9,14 +9,23 @@ from torch.masked import is_masked_tensor
 
 from torchxb._core.array import Column
 from torchxb._core.field import FieldSpec
+from torchxb._core.options import Options
 from torchxb._core.values import as_array
 from torchxb._io.snapshot import ColumnForm, check_columns
 from torchxb._store.store import RowSpec, Store
+from torchxb._tensor.fields import (
+    Fields,
+    Path,
+    Selection,
+    collect,
+    name_of,
+    walk,
+    without_next,
+    without_synonym,
+)
 from torchxb_kernels.interface import Array
 
-Path = tuple[str, ...]
-
-_BARE_NAME = "item"  # the only field of an item that is not a dict
+_SELECTIONS_KEPT = 64
 _NUMPY_NAMES = (
     "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 "
     "float16 float32 float64 complex64 complex128"
@@ -36,7 +45,7 @@ class Leaf(NamedTuple):
 
     @property
     def name(self) -> str:
-        return _name(self.path)
+        return name_of(self.path)
 
     @property
     def is_reinterpreted(self) -> bool:
@@ -59,36 +68,38 @@ class Schema:
     Each of the `leaves` has a column. The columns in each of the `groups` share their frames.
     """
 
-    def __init__(self, leaves: Sequence[Leaf]) -> None:
-        self._given = list(leaves)
-        grouped = _pair(self._given)
+    def __init__(self, leaves: Sequence[Leaf], follows: Mapping[str, str]) -> None:
+        self._given, self._follows = list(leaves), follows
+        grouped = _groups(self._given, follows)
         self.leaves = [leaf for group in grouped for leaf in group]
         self.names = [leaf.name for leaf in self.leaves]
-        if not leaves or len(set(self.names)) < len(leaves):
-            raise ValueError(f"fields need names of their own, and these are {self.names}")
         self.groups = [[self.leaves.index(leaf) for leaf in group] for group in grouped]
         self.row_spec = RowSpec(self.names)
-        self._tree: Any = _tree([(leaf.path, self.leaves.index(leaf)) for leaf in self._given])
         self._stored = [(c, leaf.shape, leaf.stored_dtype) for c, leaf in enumerate(self.leaves)]
-        self._reinterpreted = [
-            (c, leaf.dtype) for c, leaf in enumerate(self.leaves) if leaf.is_reinterpreted
-        ]
+        self._reinterpreted = {c: x.dtype for c, x in enumerate(self.leaves) if x.is_reinterpreted}
+        self._selections: dict[tuple[str, ...], Selection] = {}
+        self.everything = self._selection(range(len(self.leaves)))
 
     @classmethod
-    def infer(cls, item: Any, is_batch: bool) -> Self:
+    def infer(cls, item: Any, is_batch: bool, options: Options) -> Self:
         """The schema of one item, or of the items along the first axis of a batch."""
         if isinstance(item, tuple):
             raise TypeError("a tuple would be stored as one array: give its parts names in a dict")
         leaves = []
-        for path, value in _walk(item):
-            shape, dtype = _describe(_name(path), value)
+        for path, value in walk(item):
+            shape, dtype = _describe(name_of(path), value)
             leaves.append(Leaf(path, shape[is_batch:], dtype))
-        return cls(leaves)
+        return cls(leaves, _followers(leaves, options))
 
     def to_json(self) -> list[dict[str, Any]]:
         return [
-            {"path": list(path), "shape": list(shape), "dtype": str(dtype).removeprefix("torch.")}
-            for path, shape, dtype in self._given
+            {
+                "path": list(leaf.path),
+                "shape": list(leaf.shape),
+                "dtype": str(leaf.dtype).removeprefix("torch."),
+                "follows": self._follows.get(leaf.name),
+            }
+            for leaf in self._given
         ]
 
     @classmethod
@@ -104,12 +115,38 @@ class Schema:
             ):
                 raise ValueError(f"the description of the field {path!r} is impossible")
             leaves.append(Leaf(tuple(path), tuple(shape), dtype))
-        return cls(leaves)
+        if not any("follows" in leaf for leaf in described):  # Format 1 pairs only `next_x`.
+            return cls(leaves, _followers(leaves, None))
+        follows = {x.name: leaf["follows"] for x, leaf in zip(leaves, described, strict=True)}
+        return cls(leaves, {name: first for name, first in follows.items() if first is not None})
 
     def column_of(self, name: str) -> int:
         if name not in self.names:
             raise ValueError(f"there is no field {name!r}: the fields are {self.names}")
         return self.names.index(name)
+
+    def columns_under(self, name: str) -> list[int]:
+        """The column of a field, or those of all the fields in a nested dict."""
+        if not isinstance(name, str):
+            raise TypeError(f"a field's name is a string, with keys joined by '/', not {name!r}")
+        inside = [c for c, other in enumerate(self.names) if other.startswith(f"{name}/")]
+        return inside if inside and name not in self.names else [self.column_of(name)]
+
+    def select(self, fields: Fields) -> Selection:
+        """Checks a `fields=` argument. None selects every field."""
+        if fields is None:
+            return self.everything
+        if not isinstance(fields, Iterable):
+            raise TypeError(f"fields is a name or a list of names, not {fields!r}")
+        names = (fields,) if isinstance(fields, str) else tuple(fields)
+        if not all(type(name) is str for name in names) or names not in self._selections:
+            if not names:
+                raise ValueError(f"no field is asked for: name some of {self.names}")
+            if len(self._selections) >= _SELECTIONS_KEPT:
+                self._selections.clear()
+            columns = {c for name in names for c in self.columns_under(name)}
+            self._selections[names] = self._selection(columns)
+        return self._selections[names]
 
     def with_partner(self, c: int) -> list[int]:
         """A column and its `next_` partner, found by name, whether or not they share frames."""
@@ -117,7 +154,7 @@ class Schema:
         return [
             at
             for at, leaf in enumerate(self.leaves)
-            if at == c or path in _present_paths(leaf.path) or leaf.path in _present_paths(path)
+            if at == c or path in without_next(leaf.path) or leaf.path in without_next(path)
         ]
 
     def field_specs(self, capacity: int, streams: int) -> list[FieldSpec]:
@@ -147,7 +184,7 @@ class Schema:
     def flatten(self, item: Any, is_batch: bool) -> list[Array]:
         """Checks an item, and returns an array for each column. They may not be copies."""
         values: list[Any] = [None] * len(self.leaves)
-        if not _collect(self._tree, item, values):
+        if not collect(self.everything.tree, item, values):
             raise ValueError(self._mismatch(item))
         rows: tuple[int, ...] = ()
         for c, shape, dtype in self._stored:
@@ -160,15 +197,27 @@ class Schema:
                 raise ValueError(self._wrong_shape(c, value.shape, rows))
         return values
 
-    def typed(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        """Gives each column's tensor its true dtype, in the same list."""
-        for c, dtype in self._reinterpreted:
-            tensors[c] = tensors[c].view(dtype)
-        return tensors
+    def flatten_some(self, given: Any, rows: tuple[int, ...]) -> dict[int, Array]:
+        """Checks values for some of the fields, with `rows` as their leading axes. By column."""
+        values = {}
+        for path, value in walk(given):
+            if not path and self.leaves[0].path:
+                raise TypeError(f"the values go in a dict, by field: the fields are {self.names}")
+            c = self.column_of(name_of(path))
+            leaf = self.leaves[c]
+            if c in values:
+                raise ValueError(f"{leaf.name!r} is given twice")
+            values[c] = leaf.convert(value)
+            if values[c].shape != rows + leaf.shape:
+                raise ValueError(
+                    f"{leaf.name!r} has shape {values[c].shape}, but ids of shape {rows} and items "
+                    f"of shape {leaf.shape} call for {rows + leaf.shape}"
+                )
+        return values
 
-    def nest(self, values: Sequence[Any]) -> Any:
-        """Arranges one value for each column in the nested dicts of an item."""
-        return _fill(self._tree, values)
+    def _selection(self, columns: Container[int]) -> Selection:
+        paths = {c: leaf.path for leaf in self._given if (c := self.leaves.index(leaf)) in columns}
+        return Selection(paths, self._reinterpreted)
 
     def _check_codecs(self, store: Store) -> None:
         codec = store.options.codec
@@ -182,9 +231,9 @@ class Schema:
                     )
 
     def _mismatch(self, item: Any) -> str:
-        given, wanted = [path for path, _ in _walk(item)], [leaf.path for leaf in self._given]
-        faults = [f"{_name(path)!r} is missing" for path in wanted if path not in given]
-        faults += [f"{_name(path)!r} is not a field" for path in given if path not in wanted]
+        given, wanted = [path for path, _ in walk(item)], [leaf.path for leaf in self._given]
+        faults = [f"{name_of(path)!r} is missing" for path in wanted if path not in given]
+        faults += [f"{name_of(path)!r} is not a field" for path in given if path not in wanted]
         return f"{', '.join(faults)}: the first item fixed the fields as {self.names}"
 
     def _wrong_shape(self, c: int, given: tuple[int, ...], rows: tuple[int, ...]) -> str:
@@ -201,75 +250,35 @@ class Schema:
         return fault
 
 
-def _name(path: Path) -> str:
-    return "/".join(path) if path else _BARE_NAME
+def _followers(leaves: list[Leaf], options: Options | None) -> dict[str, str]:
+    """For each field that is to share the frames of another, that one's name.
+
+    `next_x` always follows `x`. The other spellings do if `options` gives both the same codec.
+    """
+    follows: dict[str, str] = {}
+    for rule in (without_next, without_synonym) if options else (without_next,):
+        for leaf in leaves:
+            for present in (leaf._replace(path=path) for path in rule(leaf.path)):
+                names = {leaf.name, present.name}
+                is_free = present in leaves and names.isdisjoint([*follows, *follows.values()])
+                codecs = {options.codec_for(name).label for name in names} if options else ()
+                if is_free and (rule is without_next or len(codecs) == 1):
+                    follows[leaf.name] = present.name
+    return follows
 
 
-def _walk(item: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    if not isinstance(item, Mapping):
-        yield path, item
-        return
-    if not len(item.keys()):
-        raise ValueError(f"{_name(path)!r} is an empty dict, so there is nothing to store")
-    for key, value in item.items():
-        if not isinstance(key, str):
-            raise TypeError(f"the keys of an item are strings, and {key!r} is not")
-        yield from _walk(value, (*path, str.__str__(key)))
-
-
-def _present_paths(path: Path) -> Iterator[Path]:
-    """The paths whose `next_` partner this would be: `obs` for `next_obs` or `next/obs`."""
-    for at, key in enumerate(path):
-        if key == "next" or key.startswith("next_"):
-            present = () if key == "next" else (key.removeprefix("next_"),)
-            yield path[:at] + present + path[at + 1 :]
-
-
-def _pair(leaves: list[Leaf]) -> list[list[Leaf]]:
-    """Puts each `next_x`, or `next/x`, after its `x`."""
-    groups = {leaf: [leaf] for leaf in leaves}
-    for leaf in leaves:
-        for present in (leaf._replace(path=path) for path in _present_paths(leaf.path)):
-            if len(groups.get(present, ())) == len(groups.get(leaf, ())) == 1:
-                groups[present] += groups.pop(leaf)
+def _groups(leaves: list[Leaf], follows: Mapping[str, str]) -> list[list[Leaf]]:
+    """Puts each follower after the field that it follows."""
+    groups = {leaf.name: [leaf] for leaf in leaves}
+    if not leaves or len(groups) < len(leaves):
+        names = [leaf.name for leaf in leaves]
+        raise ValueError(f"fields need names of their own, and these are {names}")
+    for name, present in follows.items():
+        first, second = pair = groups[present] + groups.pop(name)
+        if name == present or (first.shape, first.dtype) != (second.shape, second.dtype):
+            raise ValueError(f"{name!r} cannot share the frames of {present!r}")
+        groups[present] = pair
     return list(groups.values())
-
-
-def _tree(columns: list[tuple[Path, int]]) -> Any:
-    """Nested dicts like an item's, with the number of a column in place of each value."""
-    if len(columns) == 1 and not columns[0][0]:
-        return columns[0][1]
-    branches: dict[str, list[tuple[Path, int]]] = {}
-    for (key, *rest), column in columns:
-        branches.setdefault(key, []).append((tuple(rest), column))
-    return {key: _tree(branch) for key, branch in branches.items()}
-
-
-def _fill(tree: Any, values: Sequence[Any]) -> Any:
-    if type(tree) is int:
-        return values[tree]
-    item = {}
-    for key, branch in tree.items():  # Before Python 3.12, a comprehension would cost a call.
-        item[key] = values[branch] if type(branch) is int else _fill(branch, values)
-    return item
-
-
-def _collect(tree: Any, item: Any, values: list[Any]) -> bool:
-    """Puts each leaf of `item` at its column in `values`. False if the keys are not the tree's."""
-    if type(tree) is int:
-        values[tree] = item
-        return not isinstance(item, Mapping)
-    if type(item) is not dict:
-        item = dict(item.items()) if isinstance(item, Mapping) else {}
-    try:
-        for key, branch in tree.items():
-            if type(branch) is int:
-                values[branch] = item[key]
-            elif not _collect(branch, item[key], values):
-                return False
-    except KeyError:
-        return False
-    return len(item) == len(tree)
 
 
 def _is_storable(dtype: torch.dtype) -> bool:

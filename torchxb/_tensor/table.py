@@ -1,5 +1,8 @@
 """A table of typed columns on a store, which reads and writes any rows and has no cursor."""
 
+from collections import deque
+from collections.abc import Iterable, Sequence
+from itertools import starmap
 from typing import Any, Self
 
 import torch
@@ -9,6 +12,7 @@ from torchxb._core.values import whole_number
 from torchxb._io import snapshot
 from torchxb._io.archive import refusing_damage
 from torchxb._store.store import Store
+from torchxb._tensor.fields import Fields, Selection
 from torchxb._tensor.moments import Scale
 from torchxb._tensor.schema import Schema
 from torchxb_kernels.interface import Array, Assignment, Refs, Rows
@@ -51,6 +55,11 @@ class Table:
             )
         return column
 
+    def boundaries(self, boundary: Fields) -> dict[str, Any]:
+        """Checks a `boundary=` argument, and returns its columns by name."""
+        names = [boundary] if isinstance(boundary, str) else boundary or []
+        return {name: self.flags(name) for name in names}
+
     def write(
         self,
         schema: Schema,
@@ -83,27 +92,55 @@ class Table:
         then += [(self, "schema", schema), (self, "columns", columns)]
         return columns
 
-    def read(self, rows: Refs | Draw) -> Any:
-        """These rows as a batch: normalised, on the device, and nested like an item."""
-        return (self.schema or self.require_schema()).nest(self.tensors(rows))
+    def clear(self, then: list[Any]) -> None:
+        """Makes every row zeros again, together with the assignments of `then`."""
+        if self.schema is not None:
+            columns = self.schema.new_columns(self.store, self.capacity, self.streams)
+            deque(starmap(setattr, [*then, (self, "columns", columns)]), maxlen=0)
 
-    def tensors(self, rows: Refs | Draw, *extra: Array) -> list[torch.Tensor]:
-        """A tensor for each column, and then one for each `extra` array, in the same upload."""
-        store, schema = self.store, self.schema or self.require_schema()
-        if extra:
-            tensors = store.tensors([*store.take(self.columns, [rows]), *extra], self.device)
+    def select(self, fields: Fields) -> Selection:
+        schema = self.schema or self.require_schema()
+        return schema.everything if fields is None else schema.select(fields)
+
+    def read(self, rows: Refs | Draw, chosen: Selection) -> Any:
+        """These rows as a batch: normalised, on the device, and nested like an item."""
+        return chosen.nest(self.tensors(rows, chosen))
+
+    def tensors(self, rows: Refs | Draw, chosen: Selection) -> list[torch.Tensor]:
+        """A tensor for each chosen column."""
+        columns = self.columns
+        if len(chosen.columns) < len(columns):
+            columns = [columns[c] for c in chosen.columns]
+        return self._finished(chosen, self.store.tensors(columns, self.device, [rows]))
+
+    def gather(
+        self, rows: Refs | list[Refs], chosen: Selection, extra: Sequence[Array]
+    ) -> tuple[Any, list[torch.Tensor]]:
+        """Like `read`, with `extra` arrays in the same upload. A list has each column's rows."""
+        store, columns = self.store, [self.columns[c] for c in chosen.columns]
+        if isinstance(rows, list):
+            batch = [store.take([c], (at,))[0] for c, at in zip(columns, rows, strict=True)]
         else:
-            tensors = store.tensors(self.columns, self.device, [rows])
-        tensors = schema.typed(tensors)
-        for c, scale in self.scales.items():
-            tensors[c] = scale.apply(tensors[c])
+            batch = store.take(columns, (rows,))
+        tensors = self._finished(chosen, store.tensors([*batch, *extra], self.device))
+        return chosen.nest(tensors), tensors[len(batch) :]
+
+    def _finished(self, chosen: Selection, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        tensors = chosen.typed(tensors)
+        for at, c in enumerate(chosen.columns) if self.scales else ():
+            if c in self.scales:
+                tensors[at] = self.scales[c].apply(tensors[at])
         return tensors
+
+    def arrays(self, rows: Refs, columns: Iterable[int]) -> list[Array]:
+        """These rows of some columns, on the host and as they are stored."""
+        return self.store.decode(self.store.take([self.columns[c] for c in columns], (rows,)))
 
     def read_stored(self, rows: Refs) -> Any:
         """These rows as they were written: on the host, and not normalised."""
-        store, schema = self.store, self.require_schema()
-        arrays = store.decode(store.take(self.columns, (rows,)))
-        return schema.nest(schema.typed([torch.from_numpy(array) for array in arrays]))
+        chosen = self.require_schema().everything
+        arrays = self.arrays(rows, chosen.columns)
+        return chosen.nest(chosen.typed([torch.from_numpy(array) for array in arrays]))
 
     def normalize(self, field: str, mean: Any, std: Any) -> None:
         """Sets the scale of a field and its `next_` partner. A `mean` of None removes it."""

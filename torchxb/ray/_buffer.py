@@ -3,8 +3,9 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,8 +21,10 @@ from torchxb._core.values import whole_number
 from torchxb._io import snapshot
 from torchxb._io.archive import refusing_damage
 from torchxb._store.store import Store
+from torchxb._tensor.fields import Fields, Selection
 from torchxb._tensor.randomness import RandomSource
 from torchxb._tensor.schema import Schema
+from torchxb._tensor.streams import stream_numbers
 from torchxb.ray import _folder, _saving
 from torchxb.ray._pool import ShardDownError, ShardPool, require_ray
 from torchxb.ray._reader import Reader, Request
@@ -51,7 +54,7 @@ class ShardedBuffer:
     :param capacity: How many items all the shards keep together
     :param shards: How many actors share them
     :param device: Where batches are delivered. It may be assigned later
-    :param streams: How many environments take turns in each writer
+    :param streams: How many environments each writer has
     :param seed: The seed for sampling through this handle. Copies of it draw their own
     :param codec: As for `TensorBuffer`
     :param backend: What decodes, in the process where `sample` is called
@@ -142,7 +145,7 @@ class ShardedBuffer:
 
     @property
     def streams(self) -> int:
-        """How many environments take turns in each writer."""
+        """How many environments each writer has."""
         return self._streams
 
     @property
@@ -162,70 +165,81 @@ class ShardedBuffer:
     def __repr__(self) -> str:
         return f"ShardedBuffer({self.capacity}, shards={self.shards})"
 
-    def extend(self, batch: Any) -> None:
+    def extend(self, batch: Any, stream: Any = None) -> None:
         """Encodes several items, and returns once shards have stored them.
 
         :param batch: Like an item, with a leading batch axis on every value
+        :param stream: The stream of this writer that all the items continue, or an array with one
+            for each item. By default the streams take turns
         :raises TypeError: If a value is masked, or not made of plain numbers. Nothing is stored
-        :raises ValueError: If the batch does not fit the fields. Nothing is stored
+        :raises ValueError: If the batch does not fit the fields, or `stream` does not fit the
+            batch or `range(streams)`. Nothing is stored
         :raises MemoryError: If a shard would pass its part of `max_bytes`. The items that other
             shards have taken by then stay
         :raises RuntimeError: If the buffer is closed, or its shards cannot be reached
         """
         with self._pool as pool, self._writing:
-            schema = self._known_schema() or self._propose_schema(batch)
+            schema = self._known_schema() or self._propose_schema(batch, stream)
             values = schema.flatten(batch, True)
             if self._writer is None:
                 self._writer = Writer(schema, Options(**self._host_options()), self._streams)
-            while len(values[0]):
-                shard, count = self._rotation.next_run(pool.wait_for_live(), len(values[0]))
-                write = self._writer.encode([value[:count] for value in values])
+            if stream is None:
+                streams = self._writer.turns(len(values[0]))
+            else:
+                streams = stream_numbers(stream, len(values[0]), self._streams)
+            while len(streams):
+                shard, count = self._rotation.next_run(pool.wait_for_live(), len(streams))
+                write = self._writer.encode([value[:count] for value in values], streams[:count])
                 try:
                     pool.result(pool.call(shard, "store", *write), is_write=True)
                 except ShardDownError:
                     continue
                 self._rotation.taken += count
                 self._writer.written += count
-                values = [value[count:] for value in values]
+                values, streams = [value[count:] for value in values], streams[count:]
 
-    def sample(self, n: int) -> Any:
+    def sample(self, n: int, fields: Fields = None) -> Any:
         """Draws items uniformly from all the shards, with replacement.
 
         :param n: How many items to draw
+        :param fields: The only fields to send, decode and return, as for `TensorBuffer.sample`
         :return: A batch nested like an item, of tensors shaped `(n, ...)` on `device`
-        :raises ValueError: If the buffer is empty
+        :raises ValueError: If the buffer is empty, or has no such field
         :raises RuntimeError: If the buffer is closed, or no shard is left
         """
         n, reader = whole_number("n", n, 1), self._reading()
+        select = cache(partial(self._select, fields))
         with self._pool:
             while True:
                 reader.refresh()
-                tensors = reader.receive(reader.request(n, self._random.generator()), self._device)
-                if tensors is not None:
-                    return self._nest(tensors)
+                request = reader.request(n, self._random.generator(), select)
+                if (batch := reader.receive(request, self._device)) is not None:
+                    return batch
 
-    def batches(self, n: int, *, prefetch: int = 2) -> Iterator[Any]:
+    def batches(self, n: int, *, prefetch: int = 2, fields: Fields = None) -> Iterator[Any]:
         """Samples endlessly, with the shards packing the next batches while you train.
 
         :param n: How many items each batch has
         :param prefetch: How many batches are requested ahead
+        :param fields: As for `sample`
         :return: An iterator of batches, which raises what `sample` raises
         """
-        return self._batches(whole_number("n", n, 1), whole_number("prefetch", prefetch, 0))
+        n, prefetch = whole_number("n", n, 1), whole_number("prefetch", prefetch, 0)
+        return self._batches(n, prefetch, cache(partial(self._select, fields)))
 
-    def _batches(self, n: int, prefetch: int) -> Iterator[Any]:
+    def _batches(self, n: int, prefetch: int, select: Callable[[], Selection]) -> Iterator[Any]:
         reader, requests = self._reading(), deque[Request]()
         while True:
             with self._pool:
                 if not requests:  # Later, each reply brings its shard's size.
                     reader.refresh()
                 while len(requests) <= prefetch:
-                    requests.append(reader.request(n, self._random.generator()))
-                tensors = reader.receive(requests.popleft(), self._device)
-            if tensors is None:
+                    requests.append(reader.request(n, self._random.generator(), select))
+                batch = reader.receive(requests.popleft(), self._device)
+            if batch is None:
                 requests.clear()
             else:
-                yield self._nest(tensors)
+                yield batch
 
     def seed(self, seed: int | None = None) -> None:
         """Restarts this handle's draws, as if the buffer had been made with this seed.
@@ -334,15 +348,16 @@ class ShardedBuffer:
         self._schema = self._schema or self._pool.registry.schema()
         return self._schema
 
-    def _propose_schema(self, batch: Any) -> Schema:
+    def _propose_schema(self, batch: Any, stream: Any) -> Schema:
         """Fixes the fields for all handles, once this batch is known to be storable."""
-        schema = Schema.infer(batch, True)
-        schema.flatten(batch, True)
+        schema = Schema.infer(batch, True, self._options)
+        count = len(schema.flatten(batch, True)[0])
+        stream_numbers(0 if stream is None else stream, count, self._streams)
         schema.new_columns(Store(Options(**self._host_options()), torch.device("cpu")), 1, 1)
         self._schema = self._pool.registry.propose_schema(schema)
         return self._schema
 
-    def _nest(self, tensors: list[torch.Tensor]) -> Any:
+    def _select(self, fields: Fields) -> Selection:
         schema = self._known_schema()
         assert schema is not None, "a writer posts the schema before it sends items"
-        return schema.nest(schema.typed(tensors))
+        return schema.select(fields)

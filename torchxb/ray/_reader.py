@@ -1,6 +1,7 @@
 """The reading end of a handle: draws items, asks their shards for them, and decodes them here."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from torchxb._core.array import CompressedArray
 from torchxb._core.stats import FieldStats, Stats
 from torchxb._delivery.packed import unpack
 from torchxb._store.store import Store
+from torchxb._tensor.fields import Selection
 from torchxb._tensor.schema import Schema
 from torchxb.ray._pool import Call, ShardPool
 from torchxb_kernels.interface import Refs
@@ -20,6 +22,7 @@ class Request(NamedTuple):
     calls: list[Call]
     sources: list[int]  # the shards that were asked for items
     order: Refs  # puts their items, laid end to end, back in the order of the draws
+    chosen: Selection
 
 
 class Reader:
@@ -31,8 +34,13 @@ class Reader:
         """Learns the shards' sizes. A full one stays full until it dies, so it is not asked."""
         self._pool.ask("ping", filter(self._is_growing, self._pool.wait_for_live()))
 
-    def request(self, n: int, generator: np.random.BitGenerator) -> Request:
-        """Draws uniformly by the shards' last known sizes, and does not wait for the replies."""
+    def request(
+        self, n: int, generator: np.random.BitGenerator, select: Callable[[], Selection]
+    ) -> Request:
+        """Draws uniformly by the shards' last known sizes, and does not wait for the replies.
+
+        `select` is called only if there are items, since the first of them fixes the fields.
+        """
         pool = self._pool
         live = pool.wait_for_live()
         statuses = [pool.statuses[shard] for shard in live]
@@ -40,27 +48,29 @@ class Reader:
         if not starts[-1]:
             but = "" if len(live) == len(self._capacities) else ", but for shards that are down"
             raise ValueError(f"the buffer is empty{but}: extend() first")
+        chosen = select()
         draws = self._store.draw(generator, int(starts[-1]), n)
         # Sorting groups the draws by shard, and lets neighbours share a key frame in the reply.
         # The rows travel as bytes, which Ray need not pickle.
         ascending = np.argsort(draws)
         parts = np.split(draws[ascending], np.searchsorted(draws[ascending], starts[1:-1]))
         calls = [
-            pool.call(shard, "pack", status.incarnation, (part - start).tobytes())
+            pool.call(shard, "pack", status.incarnation, (part - start).tobytes(), chosen.columns)
             for shard, status, part, start in zip(live, statuses, parts, starts, strict=False)
             if len(part) or self._is_growing(shard)
         ]
         sources = [shard for shard, part in zip(live, parts, strict=True) if len(part)]
-        return Request(calls, sources, np.argsort(ascending))
+        return Request(calls, sources, np.argsort(ascending), chosen)
 
-    def receive(self, request: Request, device: torch.device) -> list[torch.Tensor] | None:
-        """A tensor for each column, or None if a shard died and the draw must be made again."""
+    def receive(self, request: Request, device: torch.device) -> Any:
+        """The batch, or None if a shard died and the draw must be made again."""
         replies = self._pool.results(request.calls)
         packs = [packed for shard in request.sources if (packed := replies.get(shard))]
         if len(packs) < len(request.sources):
             return None
         with self._store.lock:
-            return self._store.tensors(unpack(packs, self._store.kernels, request.order), device)
+            tensors = self._store.tensors(unpack(packs, self._store.kernels, request.order), device)
+        return request.chosen.nest(request.chosen.typed(tensors))
 
     def stats(self, schema: Schema | None, device: torch.device) -> Stats:
         parts = [s for s in self._pool.ask("stats", self._pool.live()).values() if s.items]

@@ -80,15 +80,18 @@ class Shard:
             self._serials.popitem(last=False)
         return self._note_change(), None
 
-    def pack(self, incarnation: int, rows: bytes) -> tuple[Status, Packed | None]:
-        """Packs the items in `rows`, which are the bytes of an int64 array.
+    def pack(
+        self, incarnation: int, rows: bytes, columns: list[int]
+    ) -> tuple[Status, Packed | None]:
+        """Packs some columns of the items in `rows`, which are the bytes of an int64 array.
 
         The result is None if there are no rows, or they were drawn for an earlier incarnation.
         """
         table = self._ring.table
         if incarnation != self._status.incarnation or not rows:
             return self._status, None
-        batch = table.store.take(table.columns, (np.frombuffer(rows, np.int64).copy(),))
+        chosen = [table.columns[c] for c in columns]
+        batch = table.store.take(chosen, (np.frombuffer(rows, np.int64).copy(),))
         return self._status, pack(batch, self._arena)
 
     def stats(self) -> tuple[Status, Stats]:

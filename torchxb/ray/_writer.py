@@ -11,7 +11,7 @@ from torchxb._core.options import Options
 from torchxb._store.store import Store
 from torchxb._store.transfer import Sender
 from torchxb._tensor.schema import Schema
-from torchxb_kernels.interface import Array
+from torchxb_kernels.interface import Array, Refs
 
 # Moving to another shard repeats a key and a stack for each stream: about 3% at this rate.
 _MOST_STEPS_IN_A_TURN = 256
@@ -46,7 +46,7 @@ class Rotation:
 
 
 class Writer:
-    """Encodes one handle's items, whose streams take turns."""
+    """Encodes one handle's items."""
 
     def __init__(self, schema: Schema, options: Options, streams: int) -> None:
         self.written = 0  # how many items the shards have taken
@@ -54,9 +54,12 @@ class Writer:
         self._streams = streams
         self._sender = Sender(schema.new_columns(Store(options, torch.device("cpu")), 1, streams))
 
-    def encode(self, values: list[Array]) -> tuple[bytes, int, int, list[Any]]:
+    def turns(self, count: int) -> Refs:
+        """The streams of the next items, if they take turns."""
+        return (self.written + np.arange(count, dtype=np.int64)) % self._streams
+
+    def encode(self, values: list[Array], streams: Refs) -> tuple[bytes, int, int, list[Any]]:
         """Turns an array for each column into the arguments of `Shard.store`."""
-        ids = self.written + np.arange(len(values[0]), dtype=np.int64)
-        encoded = self._sender.encode(values, ids % self._streams)
+        encoded = self._sender.encode(values, streams)
         self._serial += 1
-        return self._name, self._serial, len(ids), encoded
+        return self._name, self._serial, len(streams), encoded

@@ -1,0 +1,131 @@
+"""Slips with streams get one warning, and sound use gets none, which pytest would raise."""
+
+import pickle
+
+import numpy as np
+import pytest
+import torch
+
+from items import assert_same_items, pick, steps
+from torchxb import FormatError, TensorBuffer
+from toys import noise
+
+FORMS = {
+    "pairs": lambda data: {"obs": data["obs"][:, 0], "next_obs": data["next_obs"][:, 0]},
+    "stacks": lambda data: {"obs": data["obs"]},
+    "stacks last": lambda data: {"obs": data["obs"].permute(0, 2, 3, 1).float()},
+}
+
+
+def fill(buffer, data, at_a_time, **more):
+    for at in range(0, len(data["obs"]), at_a_time):
+        if at_a_time == 1:
+            buffer.add(pick(data, at), **more)
+        else:
+            buffer.extend(pick(data, slice(at, at + at_a_time)), **more)
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    ("true", "given", "at_a_time"), [(4, 1, 4), (1, 3, 1), (8, 4, 600), (50, 1, 50)]
+)
+def test_a_wrong_number_of_streams_gets_one_warning(form, true, given, at_a_time):
+    data, buffer = FORMS[form](steps(600, true)), TensorBuffer(500, streams=given)
+    with pytest.warns(RuntimeWarning, match=f"has streams={given}.*with streams={true},") as given_:
+        fill(buffer, data, at_a_time)
+    assert [warning.filename for warning in given_] == [__file__]
+    assert_same_items(buffer[:], pick(data, slice(100, None)))
+    fill(pickle.loads(pickle.dumps(buffer)), data, 600)
+    buffer.converted()
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_sound_streams_get_no_warning(form):
+    data = FORMS[form](steps(600, 5))
+    twins = pick(FORMS[form](steps(150)), np.arange(600) // 4)  # four identical environments
+    unrelated = {name: noise(*value.shape, seed=len(name)) for name, value in data.items()}
+    for items, streams in (data, 5), (twins, 4), (unrelated, 2), (pick(data, [0] * 600), 3):
+        buffer = TensorBuffer(600, streams=streams)
+        fill(buffer, items, 10)
+        assert len(buffer) == 600
+    fill(TensorBuffer(600, streams=5), FORMS[form](steps(600)), 10, stream=2)
+
+
+def flags(count):
+    return {"done": np.zeros(count, bool)}
+
+
+@pytest.mark.parametrize("sizes", [(4, 3, 4), (40, 39, 40), (4, 1, 4, 3, 4)])
+def test_sequences_from_ragged_turns_get_one_warning(sizes):
+    buffer = TensorBuffer(200, streams=4)
+    for size in sizes:
+        buffer.extend(flags(size))
+    buffer.sample(1)
+    for copy in pickle.loads(pickle.dumps(buffer)), buffer.converted(), buffer:
+        with pytest.warns(RuntimeWarning, match="may mix environments.*stream="):
+            copy.sample_sequences(1, 2)
+        copy.extend(flags(6))
+        copy.extend(flags(4))
+        copy.sample_sequences(1, 2)
+
+
+@pytest.mark.parametrize("sizes", [(4, 8, 4), (2, 2, 1, 3, 4), (1,) * 9, (8, 7), (3, 4, 1, 40)])
+def test_whole_turns_get_no_warning_nor_do_ragged_ones_that_are_gone(sizes):
+    buffer = TensorBuffer(40, streams=4)
+    for size in sizes:
+        buffer.extend(flags(size))
+    assert buffer.sample_sequences(3, 2)["done"].shape == (3, 2)
+
+
+def spelled(name, **options):
+    data, buffer = steps(200, shape=(40, 40)), TensorBuffer(200, **options)
+    batch = {"obs": {"pixels": data["obs"]}, name: {"pixels": data["next_obs"]}}
+    buffer.extend(batch)
+    assert_same_items(buffer[:], batch)
+    return buffer
+
+
+def shares_frames(buffer):
+    return len(buffer.__getstate__()["fields"]) == 1
+
+
+@pytest.mark.parametrize("name", ["obs_next", "new_obs"])
+def test_other_spellings_of_next_share_frames(name, tmp_path):
+    buffer = spelled(name)
+    assert buffer.stats().held_bytes == spelled("next_obs").stats().held_bytes
+    buffer.save(tmp_path / "saved")
+    assert shares_frames(TensorBuffer.load(tmp_path / "saved"))
+    buffer.normalize("obs/pixels", 1, 2)
+    assert buffer[0][name]["pixels"].dtype == torch.uint8
+
+
+@pytest.mark.parametrize("field", ["obs/pixels", "new_obs/pixels"])
+def test_differing_codecs_keep_them_apart(field):
+    buffer = pickle.loads(pickle.dumps(spelled("new_obs", codec={field: "zstd"})))
+    assert sorted(field.codec == "zstd" for field in buffer.stats().fields.values()) == [0, 1]
+    assert shares_frames(spelled("new_obs", codec="zstd"))
+
+
+def test_a_state_that_lists_no_pairs_has_only_those_of_next():
+    buffer = spelled("obs_next", codec={"obs/pixels": "rle"})
+    state = buffer.__getstate__()
+    state["options"]["codec"] = "auto"
+    for leaf in state["schema"]:
+        del leaf["follows"]
+    old = TensorBuffer(1)
+    old.__setstate__(state)
+    old.add(buffer[0])
+    assert not shares_frames(old)
+    assert_same_items(old[:-1], buffer[1:])
+
+
+@pytest.mark.parametrize("follows", ["next_obs", "id", "nothing", 3, None])
+def test_impossible_pairs_are_refused(follows):
+    buffer = TensorBuffer(9)
+    buffer.extend(steps(9))
+    state = buffer.__getstate__()
+    state["schema"][1]["follows"] = follows
+    if follows is None:
+        state["schema"][0]["follows"] = "done"
+    with pytest.raises(FormatError):
+        buffer.__setstate__(state)
