@@ -62,6 +62,12 @@ def test_any_history_agrees_with_a_plain_model(seed, monkeypatch, tmp_path):
             case 2:
                 buffer.clear()
                 model.clear()
+            case 3 | 4 | 5 | 6 | 7 if model.done:
+                ids = rng.integers(max(0, model.ids.start - 3), model.ids.stop, 4)
+                flags = rng.random(4) < 0.4
+                buffer.update(ids, {"done": flags})
+                for i, flag in zip(ids, flags, strict=True):
+                    model.done[i] = flag
         if rng.random() < 0.7:
             assert_like_model(buffer, model, int(rng.integers(1, 6)), rng.choice(["done", None]))
 

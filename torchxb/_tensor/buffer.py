@@ -16,12 +16,13 @@ from torchxb._store.store import Store, StoreOwner
 from torchxb._tensor.conversion import copy_newest
 from torchxb._tensor.datasets import d4rl_chunks, minari_chunks
 from torchxb._tensor.fields import Fields, Selection
-from torchxb._tensor.ids import ids_by_age, stored_ids
+from torchxb._tensor.ids import as_ids, ids_by_age, require_issued, stored_ids
 from torchxb._tensor.moments import mean_std
 from torchxb._tensor.offsets import Around
 from torchxb._tensor.randomness import RandomSource
 from torchxb._tensor.ring import Ring
 from torchxb._tensor.table import Table
+from torchxb._tensor.updates import update
 from torchxb_kernels.interface import Refs
 from torchxb_kernels.selection import Draw
 
@@ -247,7 +248,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         """
         n, ring = whole_number("n", n, 1), self._ring
         with ring.lock:
-            chosen, origin = ring.table.schema and ring.table.select(fields), ring.origin
+            chosen, origin = ring.table.select(fields) if ring.table.schema else None, ring.origin
             rows = np.arange(len(self), dtype=np.int64)
             np.random.Generator(ring.random.common_generator()).shuffle(rows)
 
@@ -277,6 +278,43 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         with ring.lock:
             rows = ring.rows_of(stored_ids(ids, ring.ids))
             return ring.table.read(rows, ring.table.select(fields))
+
+    def update(self, ids: Any, values: Any) -> None:
+        """Replaces some fields of stored items: all that is given, or if it is refused, nothing.
+
+        An id that is gone is skipped. Of an id that is given twice, the last value counts.
+
+        :param ids: One id, or several in any shape, such as those of `sample_sequences`
+        :param values: A dict of the fields to replace, nested or with keys joined by `/`. Each has
+            the leading axes of `ids`, and is stored as `add` would store it, whatever `normalize`
+            says. A field's `next_` partner is left alone
+        :raises TypeError: If an id is not a whole number, or a value is not made of plain numbers
+        :raises ValueError: If an id was never issued, there is no such field, or a value does not
+            fit its field and the ids
+        :raises MemoryError: If the buffer would pass `max_bytes`
+        """
+        ring, ids = self._ring, as_ids(ids)
+        with ring.lock:
+            require_issued(ids, ring.ids, ValueError)
+            update(ring, ids, ring.table.require_schema().flatten_some(values, ids.shape))
+
+    def __setitem__(self, index: Any, items: Any) -> None:
+        """Replaces whole items by age. They keep their ids, their streams and their priorities.
+
+        :param index: An integer, a slice, integers or a boolean mask
+        :param items: One item for an integer, and otherwise a batch
+        :raises IndexError: If an index is out of range
+        :raises TypeError: If the index is of any other kind, or a value is not plain numbers
+        :raises ValueError: If the keys, a shape or a value do not fit the fields and the index
+        :raises MemoryError: If the buffer would pass `max_bytes`
+        """
+        ring = self._ring
+        with ring.lock:
+            ids, schema = ids_by_age(index, ring.ids), ring.table.require_schema()
+            values = schema.flatten_some(items, ids.shape)
+            if missing := [name for c, name in enumerate(schema.names) if c not in values]:
+                raise ValueError(f"{missing[0]!r} is missing: update() replaces only some fields")
+            update(ring, ids, values)
 
     def __getitem__(self, index: Any) -> Any:
         """Reads items by age, from 0 for the oldest.
@@ -320,7 +358,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         :return: Its size now and when full, and each field's codec and back end
         """
         with self._ring.lock:
-            return self._ring.table.stats(len(self))
+            return self._ring.stats()
 
     def mean_std(self, field: str) -> tuple[torch.Tensor, torch.Tensor]:
         """Averages a field over the stored items, before any normalising.

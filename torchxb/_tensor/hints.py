@@ -99,8 +99,8 @@ def _shift_test(layout: Layout) -> _Test:
         kept, matches = item[:, :-1], np.zeros(len(earlier), np.bool_)
         moved = np.flatnonzero(kept != item[:, 1:])
         if len(moved):  # A stack of equal frames is no evidence.
-            tried = np.unravel_index(moved[:: -(-len(moved) // _BYTES_TRIED)], kept.shape)
-            for at in np.flatnonzero((earlier[:, *tried] == kept[tried]).all(axis=1)):
+            a, f, b = np.unravel_index(moved[:: -(-len(moved) // _BYTES_TRIED)], kept.shape)
+            for at in np.flatnonzero((earlier[:, a, f, b] == kept[a, f, b]).all(axis=1)):
                 matches[at] = np.array_equal(earlier[at], kept)
         return matches
 

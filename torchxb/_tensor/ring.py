@@ -3,11 +3,13 @@
 import math
 import os
 import threading
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 import torch
 
+from torchxb._core.stats import Stats
 from torchxb._core.values import whole_number
 from torchxb._io import archive, snapshot
 from torchxb._io.archive import FilePath, refusing_damage
@@ -20,6 +22,15 @@ from torchxb._tensor.windows import Windows
 from torchxb_kernels.interface import Array, Assignment, Refs
 
 KIND = "TensorBuffer"  # what a file of a ring says that it holds
+
+
+@dataclass
+class Sweep:
+    """How far the re-encoding of an updated field has come."""
+
+    position: int = 0  # of the next item
+    owed_bytes: float = 0
+    bytes_an_item: float = 0  # when last encoded in order
 
 
 class Ring:
@@ -38,6 +49,7 @@ class Ring:
         self.named_streams: Array | None = None  # by row, once any item's stream has been named
         self.ragged_at = -1  # the position of the last batch that looked out of turn
         self.windows = Windows(table.capacity)
+        self.sweeps: dict[int, Sweep] = {}  # by group of columns: see Note [Rewritten frames]
         self._stream_index: StreamIndex | None = None
         self._has_warned = False  # of ragged turns
         self._next_check: float = hints.FIRST_CHECK
@@ -96,12 +108,13 @@ class Ring:
         schema = table.schema or Schema.infer(item, False, table.store.options)
         values, row = schema.flatten(item, False), at % table.capacity
         then: list[Assignment] = [(self, "inserted", at + 1)]
-        turn = (self.origin + at) % table.streams
-        streams = self._stream_numbers[turn : turn + 1]
-        if stream is not None or self.named_streams is not None:
-            streams = streams if stream is None else stream_numbers(stream, 1, table.streams)
-            then += self._naming(slice(row, row + 1), streams)
-        table.write(schema, values, row, streams, row < at, then)
+        turn, named = (self.origin + at) % table.streams, self.named_streams
+        if stream is None:
+            streams = self._stream_numbers[turn : turn + 1]
+        else:
+            streams = stream_numbers(stream, 1, table.streams)
+            named = self._start_naming(then) if named is None else named
+        table.write(schema, values, row, streams, row < at, then, named)
         if at + 1 >= self._next_check:
             self._check_streams()
 
@@ -112,30 +125,31 @@ class Ring:
         count = len(values[0])
         end, turn = first + count, (self.origin + first) % table.streams
         then: list[Assignment] = [(self, "inserted", end)]
+        named = self.named_streams
         if stream is not None:
             streams = stream_numbers(stream, count, table.streams)
+            named = self._start_naming(then) if named is None else named
         elif turn + count <= table.streams:
             streams = self._stream_numbers[turn : turn + count]
         else:
             streams = np.arange(turn, turn + count, dtype=np.int64) % table.streams
-            if turn and self.named_streams is None:
+            if turn and named is None:
                 then.append((self, "ragged_at", end - 1))
         if count > capacity:  # The earlier items would be overwritten at once.
             first, streams = end - capacity, streams[-capacity:]
             values = [value[-capacity:] for value in values]
         rows = wrapped_range(first, end, capacity)
-        if stream is not None or self.named_streams is not None:
-            then += self._naming(rows, streams)
-        table.write(schema, values, rows, streams, end > capacity, then)
+        table.write(schema, values, rows, streams, end > capacity, then, named)
         if end >= self._next_check:
             self._check_streams()
 
-    def _naming(self, rows: Refs | slice, streams: Refs) -> list[Assignment]:
-        """The assignments that record the streams of these rows."""
+    def _start_naming(self, then: list[Assignment]) -> Array | None:
+        """Makes a column of streams that becomes the ring's if the write of `then` is committed."""
         if self.table.streams == 1:
-            return []
-        column = self._turns_by_row() if self.named_streams is None else self.named_streams
-        return [(column, rows, streams.astype(column.dtype)), (self, "named_streams", column)]
+            return None
+        column = self._turns_by_row()
+        then.append((self, "named_streams", column))
+        return column
 
     def _turns_by_row(self) -> Array:
         """A new column with the stream of each row, for items that have taken turns."""
@@ -166,6 +180,7 @@ class Ring:
             "named_streams": None,
             "ragged_at": -1,
             "windows": Windows(self.table.capacity),
+            "sweeps": {},
             "_stream_index": None,
         }
         self.table.clear([(self, name, value) for name, value in fresh.items()])
@@ -173,6 +188,13 @@ class Ring:
     def randint(self, bound: int, count: int) -> Refs:
         """`count` uniform draws from `range(bound)`."""
         return self.table.store.draw(self.random.generator(), bound, count)
+
+    def stats(self) -> Stats:
+        stats, named = self.table.stats(len(self)), self.named_streams
+        if named is None:
+            return stats
+        held = stats.held_bytes + named[: len(self)].nbytes
+        return replace(stats, held_bytes=held, projected_bytes=stats.projected_bytes + named.nbytes)
 
     def state(self, for_file: bool) -> dict[str, Any]:
         named = self.named_streams

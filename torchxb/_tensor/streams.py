@@ -95,9 +95,9 @@ class StreamIndex:
         self._capacity = capacity
         places = _PLACES_AN_ITEM * capacity + 2 * _SPARE_PLACES * min(streams, capacity)
         dtype = np.int32 if places < 1 << 30 else np.int64
-        self._rows = np.zeros(places, dtype)  # by place
-        self._places = np.zeros(capacity, dtype)  # by row
-        self._streams = np.zeros(capacity, np.min_scalar_type(streams - 1))  # by row
+        self._rows: Array = np.zeros(places, dtype)  # by place
+        self._places: Array = np.zeros(capacity, dtype)  # by row
+        self._streams: Array = np.zeros(capacity, np.min_scalar_type(streams - 1))  # by row
         # A stream's items are at the places from `first` to `end`, and may grow up to `limit`.
         self._first, self._end, self._limit = np.zeros((3, streams), np.int64)
         self._used = 0  # the end of the last segment

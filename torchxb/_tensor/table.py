@@ -1,8 +1,6 @@
 """A table of typed columns on a store, which reads and writes any rows and has no cursor."""
 
-from collections import deque
-from collections.abc import Iterable, Sequence
-from itertools import starmap
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -11,7 +9,7 @@ from torchxb._core.stats import Stats
 from torchxb._core.values import whole_number
 from torchxb._io import snapshot
 from torchxb._io.archive import refusing_damage
-from torchxb._store.store import Store
+from torchxb._store.store import RowSpec, Store
 from torchxb._tensor.fields import Fields, Selection
 from torchxb._tensor.moments import Scale
 from torchxb._tensor.schema import Schema
@@ -68,16 +66,27 @@ class Table:
         streams: Refs,
         wrapped: bool,
         then: list[Assignment],
+        stream_column: Array | None = None,
     ) -> None:
         """Writes a value for each column, as `Store.write` does.
 
-        `schema` is the table's own, or for the first write the one that it is to have.
+        `schema` is the table's own, or for the first write the one that it is to have. A
+        `stream_column` is the caller's, and gets each row's stream in the same commit.
         """
-        columns = self.columns or self._first_columns(schema, then)
-        if len(streams):
-            self.store.write(schema.row_spec, columns, values, rows, streams, wrapped, then)
-        else:  # An empty batch still fixes the fields.
+        spec, columns = schema.row_spec, self.columns or self._first_columns(schema, then)
+        if not len(streams):  # An empty batch still fixes the fields.
             self.schema, self.columns = schema, columns
+            return
+        if stream_column is not None:
+            numbers = streams.astype(stream_column.dtype)
+            values = [*values, numbers.reshape(()) if isinstance(rows, int) else numbers]
+            spec, columns = RowSpec([*spec.names, "stream"]), [*columns, stream_column]
+        self.store.write(spec, columns, values, rows, streams, wrapped, then)
+
+    def rewrite(self, values: Mapping[int, Array], rows: Refs, streams: Refs, items: int) -> None:
+        """Replaces these distinct rows of some columns, given that the first `items` are in use."""
+        spec, listed = self.require_schema().row_spec, [*map(values.get, range(len(self.columns)))]
+        self.store.rewrite(spec, self.columns, listed, rows, streams, items)
 
     def receive(
         self, schema: Schema, values: list[Any], rows: Refs, wrapped: bool, then: list[Assignment]
@@ -92,11 +101,11 @@ class Table:
         then += [(self, "schema", schema), (self, "columns", columns)]
         return columns
 
-    def clear(self, then: list[Any]) -> None:
+    def clear(self, then: list[Assignment]) -> None:
         """Makes every row zeros again, together with the assignments of `then`."""
         if self.schema is not None:
             columns = self.schema.new_columns(self.store, self.capacity, self.streams)
-            deque(starmap(setattr, [*then, (self, "columns", columns)]), maxlen=0)
+            self.store.commit([*then, (self, "columns", columns)])
 
     def select(self, fields: Fields) -> Selection:
         schema = self.schema or self.require_schema()

@@ -1,6 +1,5 @@
 """What runs in each actor: a ring that stores encoded items and packs batches without decoding."""
 
-import os
 import threading
 import time
 from collections import OrderedDict
@@ -14,6 +13,7 @@ from torchxb._core.errors import FormatError
 from torchxb._core.options import Options, OptionValues
 from torchxb._core.stats import Stats
 from torchxb._delivery.packed import Arena, Packed, pack
+from torchxb._io.atomic import flush_file
 from torchxb._store.store import Store
 from torchxb._tensor.ring import Ring
 from torchxb._tensor.table import Table
@@ -100,8 +100,7 @@ class Shard:
     def save(self, path: Path) -> tuple[Status, int]:
         """Writes the shard's file. Its result goes to `confirm_save` once all shards have saved."""
         self._ring.save(path)
-        with path.open("rb+") as file:  # Flushed, since the last save is about to be removed.
-            os.fsync(file.fileno())
+        flush_file(path)  # The last save is about to be removed.
         return self._status, self._ring.inserted
 
     def confirm_save(self, inserted: int) -> tuple[Status, None]:
