@@ -142,6 +142,17 @@ def test_a_plain_field_takes_the_same_bytes_however_often_it_is_rewritten():
     assert buffer.stats() == before
 
 
+def test_scattered_updates_do_not_stop_later_items_from_sharing_frames():
+    data, buffer = {"obs": noisy_stacks(400)["obs"]}, TensorBuffer(400)
+    buffer.extend(pick(data, slice(100)))
+    for _ in range(300):
+        buffer.update(0, {"obs": torch.randint(0, 2, (4, 32, 32)) * torch.eye(32)})
+    before = buffer.stats().held_bytes
+    for at in range(100, 400):
+        buffer.add(pick(data, at))
+    assert buffer.stats().held_bytes - before < 1.2 * 300 * 32 * 32
+
+
 def noisy_stacks(count):
     frames = torch.randint(0, 256, (count + 4, 32, 32), dtype=torch.uint8)
     stacks = frames[torch.arange(count + 1)[:, None] + torch.arange(4)]

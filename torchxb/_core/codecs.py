@@ -72,7 +72,13 @@ _LIBRARIES = {
         _gzip_expand,
     ),
 }
-_BUILT_IN = {"auto": Kind.KEY, "none": Kind.RAW, "rle": Kind.KEY, "pixel": Kind.PIXEL_KEY}
+_BUILT_IN = {
+    "auto": Kind.KEY,
+    "none": Kind.RAW,
+    "plain": Kind.RAW,  # The store keeps such a field in an ordinary array, with no records.
+    "rle": Kind.KEY,
+    "pixel": Kind.PIXEL_KEY,
+}
 _EXPANDERS = {int(library.kind): library.expand for library in _LIBRARIES.values()}
 
 

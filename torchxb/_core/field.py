@@ -132,6 +132,10 @@ class Field:
                 column += more
         return Block(data, refs, 0, 0, oldest)
 
+    def look_again(self) -> None:
+        """Follows a rewrite, whose items may be out of order and so say nothing of the layout."""
+        self._finder.forget_misses()
+
     def _encode_run(self, arrays: list[Array], streams: Refs, head: int) -> Block:
         finder = self._finder
         if finder.is_unsure:

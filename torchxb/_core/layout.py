@@ -45,6 +45,10 @@ class LayoutFinder:
             self._adds_apart += 1
             self.is_unsure |= self._adds_apart > _MOST_ADDS_BETWEEN_SEARCHES // 4
 
+    def forget_misses(self) -> None:
+        """Searches at the next add, and as often as at the start."""
+        self._misses, self._search_at, self.is_unsure = 0, 0, True
+
     def search(self, arrays: list[Array], streams: Refs) -> None:
         """Looks at one stream's next change, which may take until a later call to show."""
         awaited = (stream for stream in streams.tolist() if stream in self._earlier)

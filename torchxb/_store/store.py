@@ -187,6 +187,8 @@ class Store:
         target, values = ColumnSet.of([columns[c] for c in chosen]), [values[c] for c in chosen]
         write = GeneralWrite(self.kernels, spec, target, values, at, ColumnSet.of(columns))
         write.encode(streams, self._budget, {})
+        for field in target.groups:
+            field.look_again()
         if self._budget.max_bytes is not None:
             write.check(self._budget, used_rows)
         write.commit(then)

@@ -49,8 +49,8 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
     :param streams: How many environments there are. Unless `add` or `extend` names an item's
         stream, they take turns: item `i` belongs to stream `i % streams`
     :param seed: The seed for sampling. None takes one from the operating system
-    :param codec: `auto`, `none`, `rle`, `lz4`, `zstd` or `gzip`, with any level after a slash;
-        or a dict of these by field, with nested keys joined by `/`
+    :param codec: `auto`, `none`, `plain`, `rle`, `pixel`, `lz4`, `zstd` or `gzip`, with any level
+        after a slash; or a dict of these by field, with nested keys joined by `/`
     :param backend: What decodes: `auto`, `native`, `numpy`, `torch`, `triton`, `nvcomp` or `metal`
     :param storage: `host`, or `device` to keep the compressed pages in device memory too
     :param pin_memory: False keeps the pages pageable on CUDA
