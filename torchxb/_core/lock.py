@@ -9,13 +9,13 @@ out a fork by another thread too. `commit` does it for every other write. NumPy 
 there, so it holds a lock that a fork waits for.
 """
 
-import operator
 import os
 import threading
 import weakref
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import starmap
+from operator import call, setitem
 from typing import Any, NoReturn
 
 import numpy as np
@@ -35,16 +35,16 @@ def commit(assignments: Iterable[Assignment], first: tuple[Any, ...] = (bool,)) 
     for target, key, value in assignments:
         if type(key) is str:
             calls.append((setattr, target, key, value))
-            continue
-        # NumPy runs signal handlers while it reads a list, so it must meet none in the commit.
-        if type(key) is list:
-            key = np.array(key, np.int64)
-        if type(value) in (list, tuple) and type(target) is np.ndarray:
-            value = np.array(value, target.dtype)
-        calls.append((operator.setitem, target, key, value))
+        elif type(key) is list or type(value) is list or type(value) is tuple:
+            # NumPy runs signal handlers while it reads a sequence, so it must meet only arrays.
+            key = np.array(key, np.int64) if type(key) is list else key
+            value = np.asarray(value, target.dtype) if type(target) is np.ndarray else value
+            calls.append((setitem, target, key, value))
+        else:
+            calls.append((setitem, target, key, value))
     calls.append(_RELEASE)
     try:
-        return list(starmap(operator.call, calls))[1]
+        return list(starmap(call, calls))[1]
     except BaseException:
         with suppress(RuntimeError):  # It is still held only if one of the calls failed.
             _commits.release()
@@ -52,10 +52,12 @@ def commit(assignments: Iterable[Assignment], first: tuple[Any, ...] = (bool,)) 
 
 
 class Guard:
-    """Holds a lock that is made anew in a forked child, where its owner may no longer exist."""
+    """Holds a lock that is made anew in a forked child, where the thread that held it is gone."""
 
-    def __init__(self) -> None:
+    def __init__(self, sharer: Any = None) -> None:
+        """`sharer` keeps the lock in an attribute `lock` of its own, which is renewed too."""
         self.lock = threading.RLock()
+        self.sharer = sharer and weakref.ref(sharer)
         self.has_pinned_pages = False
         _guards.add(weakref.ref(self, _guards.discard))
 
@@ -81,6 +83,8 @@ def _renew_locks() -> None:
     for guard in filter(None, [reference() for reference in list(_guards)]):
         lock: Any = _Refusal() if guard.has_pinned_pages else threading.RLock()
         guard.lock = lock
+        if sharer := guard.sharer and guard.sharer():
+            sharer.lock = lock
 
 
 if hasattr(os, "register_at_fork"):

@@ -11,6 +11,7 @@ A written byte never changes: a page that goes is released to the allocator, not
 Whoever still holds it, such as a pickle in progress, reads it without the lock.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Self, TypeAlias
 
@@ -133,20 +134,25 @@ class Pages:
         """
         (shift, span), table = self.geometry, self.table
         counts, first_staged = table.counts, table.head.item() >> shift
-        changes: dict[int, list[int]] = {}  # by page: the references added, and those removed
-        for side, refs in (0, added), (1, removed):
-            for ref in filter(None, refs):
-                changes.setdefault(ref >> shift, [0, 0])[side] += 1
+        gains = [ref >> shift for ref in added if ref]
+        losses = [ref >> shift for ref in removed if ref]
+        numbers = {*gains, *losses}
+        # Counting in a list is quicker for a few pages, and in a Counter for many.
+        gained: Callable[[int], int] = gains.count
+        lost: Callable[[int], int] = losses.count
+        if len(numbers) > 4:
+            gained, lost = Counter(gains).__getitem__, Counter(losses).__getitem__
         assignments: list[Assignment] = [(table.head, 0, end)]
-        for number, (more, fewer) in changes.items():
-            row = number % len(counts)
-            uses, ever, leads_to = counts[row].tolist()
-            assignments.append((counts, (row, USES), uses + more - fewer))
+        for number in numbers:
+            row, more = counts[number % len(counts)], gained(number)
+            uses, ever, leads_to = row.tolist()
+            uses += more - lost(number)
+            assignments.append((row, USES, uses))
             if more:
-                assignments.append((counts, (row, ADDED), ever + more))
-            if number >= first_staged and oldest >> shift < leads_to:
-                assignments.append((counts, (row, OLDEST), max(oldest >> shift, number - span)))
-            if uses + more == fewer:
+                assignments.append((row, ADDED, ever + more))
+            if oldest >> shift < leads_to and number >= first_staged:
+                assignments.append((row, OLDEST, max(oldest >> shift, number - span)))
+            if not uses:
                 self._note_idle([number])
         return assignments
 

@@ -8,7 +8,6 @@ A usual sample is one call of `tensors`. A front that works on the values first 
 """
 
 import operator
-import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -50,7 +49,9 @@ class Store:
         """
         self.options = options
         self.kernels = host_kernels(options.backend)
-        self.guard = Guard()
+        self.guard = Guard(self)
+        # A buffer holds this from reading its cursor until its write or its sample is done.
+        self.lock = self.guard.lock
         self.delivery = Delivery(options, device, self.kernels, self.guard, in_epochs)
         self.outputs = self.delivery.outputs
         self.draw = self.kernels.draw  # `RandomState(bits).randint(0, bound, count)`
@@ -60,13 +61,8 @@ class Store:
         self._target = ColumnSet.of([])
         self._is_plain = False  # once it is, a write is no more than an assignment
 
-    @property
-    def lock(self) -> threading.RLock:
-        """A buffer holds this from reading its cursor until its write or its sample is done."""
-        return self.guard.lock
-
     def set_budget(self, max_bytes: float | None) -> None:
-        with self.guard.lock:
+        with self.lock:
             self.options = replace(self.options, max_bytes=max_bytes)
             self._budget, self._is_plain = Budget(self.options.byte_limit), False
 

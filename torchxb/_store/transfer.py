@@ -107,4 +107,5 @@ class Receiver:
         self._end = moved.end
         self._recent.update((names[at], (copy, needs)) for at, copy, needs in moved.copies.tolist())
         oldest = int(moved.copies[:, 2].min(initial=head))
-        return Block(data, moved.refs.reshape(batch.refs.shape).T.tolist(), 0, 0, oldest)
+        columns: Any = moved.refs.reshape(batch.refs.shape).T.tolist()
+        return Block(data, columns, 0, 0, oldest)

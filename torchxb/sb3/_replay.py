@@ -117,12 +117,14 @@ class ReplayBuffer(SavedBuffer, buffers.ReplayBuffer):
                 timeouts.append(info.get("TimeLimit.truncated", False))
         else:
             timeouts = [False] * self.n_envs  # `converted` may have set the row's old ones.
-        columns = [self.observations, self.next_observations]
         values = [obs, next_obs, action, reward, done, timeouts]
+        columns = [
+            self.observations, self.next_observations,
+            self.actions, self.rewards, self.dones, self.timeouts,
+        ]  # fmt: skip
         if self._is_dict:
-            columns = self._observation_columns()
+            columns[:2] = self._observation_columns()
             values[:2] = self._dict_values(obs) + self._dict_values(next_obs)
-        columns += self.actions, self.rewards, self.dones, self.timeouts
         store = self._store
         with store.lock:
             pos = self.pos
