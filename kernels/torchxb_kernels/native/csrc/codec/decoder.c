@@ -17,23 +17,30 @@ static void copy_frame(const Decoder *d, uint8_t *out, const uint8_t *frame, siz
     else memcpy(out, frame, length);
 }
 
-/* Writes a frame to `out`, and to `second_out` unless that is null. A streamed output is never read, so
- * its frames are decoded in slots, or emitted if the next item will not need them. Any other output has
- * its frames decoded in place. */
-static void write_frame(Decoder *d, uint64_t at, size_t length, uint8_t *out, uint8_t *second_out) {
+/* Writes a frame to `out`, and to `second_out` unless that is null. A frame that is not `needed_again`
+ * skips the cache, if its kind can be emitted. Any other is decoded in the output, unless that is streamed
+ * and so must not be read. */
+static void write_frame(Decoder *d, uint64_t at, size_t length, uint8_t *out, uint8_t *second_out,
+                        int needed_again) {
     Record record;
-    if (d->is_streaming && !d->is_in_sequence && at && read_record(d->field, at, length, &record) &&
-        txb_kinds[record.kind].emit) {
+    int can_emit = at && read_record(d->field, at, length, &record) && txb_kinds[record.kind].emit;
+    if (can_emit && !needed_again) {
         if (!txb_base_frame(&d->cache, &record, length)) return;
-        uint8_t *base = txb_cached_frame(&d->cache, record.base_at, length);
+        uint8_t *base = txb_own_frame(&d->cache, record.base_at, length);
         if (base) {
             txb_kinds[record.kind].emit(d->isa, out, second_out, base, &record, length, d->is_streaming);
             return;
         }
     }
-    const uint8_t *frame = txb_frame(&d->cache, at, length, d->has_slack && !d->is_streaming ? out : NULL);
+    const uint8_t *frame = txb_frame(&d->cache, at, length, d->has_slack && !d->is_streaming && !can_emit ? out : NULL);
     if (frame && frame != out) copy_frame(d, out, frame, length);
     if (frame && second_out) copy_frame(d, second_out, frame, length);
+}
+
+/* Whether the frame at `later` is a delta against the one at `at`. */
+static int is_base_of(const Field *field, uint64_t at, uint64_t later, size_t length) {
+    Record record;
+    return later > at && read_record(field, later, length, &record) && record.base_at == at;
 }
 
 static void interleave_stack(Decoder *d, const Stack *stack, uint8_t *out) {
@@ -65,7 +72,7 @@ static int decode_item(Decoder *d, size_t item) {
                         follows(&next, &stacks[0]);
     d->has_slack = (batch->items - item - 1) * d->field->item_bytes >= SLACK;
     for (size_t c = 0; c < batch->columns && !d->cache.status; c++) {
-        const Stack *stack = &stacks[c];
+        const Stack *stack = &stacks[c], *last = &stacks[batch->columns - 1];
         size_t length = stack->frame_bytes;
         if (stack->chunks > 1) {
             interleave_stack(d, stack, outs[c]);
@@ -73,7 +80,9 @@ static int decode_item(Decoder *d, size_t item) {
         }
         for (size_t f = c && shares_frames ? stack->frames - 1 : 0; f < stack->frames && !d->cache.status; f++) {
             uint8_t *second_out = shares_frames && !c && f ? outs[1] + (f - 1) * length : NULL;
-            write_frame(d, stack->at[f], length, outs[c] + f * length, second_out);
+            uint64_t later = f + 1 < stack->frames ? stack->at[f + 1] : last->at[last->frames - 1];
+            int needed_again = d->is_in_sequence || is_base_of(d->field, stack->at[f], later, length);
+            write_frame(d, stack->at[f], length, outs[c] + f * length, second_out, needed_again);
         }
     }
     return d->cache.status;

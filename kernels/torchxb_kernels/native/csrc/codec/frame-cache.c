@@ -23,7 +23,7 @@ static Slot *claim_slot(FrameCache *cache) {
 }
 
 /* The slot's own room for a frame, on a cache line. */
-static uint8_t *own_frame(Slot *slot, size_t length) {
+static uint8_t *own_room(Slot *slot, size_t length) {
     if (slot->capacity < length) {
         free(slot->memory);
         slot->memory = malloc(64 + length + SLACK);
@@ -41,10 +41,15 @@ static uint8_t *use_slot(FrameCache *cache, Slot *slot, uint64_t at) {
     return slot->frame;
 }
 
-uint8_t *txb_cached_frame(FrameCache *cache, uint64_t at, size_t length) {
+static Slot *find_slot(FrameCache *cache, uint64_t at, size_t length) {
     for (size_t i = 0; i < cache->slot_count; i++)
-        if (cache->slots[i].at == at && cache->slots[i].length == length) return use_slot(cache, &cache->slots[i], at);
+        if (cache->slots[i].at == at && cache->slots[i].length == length) return &cache->slots[i];
     return NULL;
+}
+
+uint8_t *txb_own_frame(FrameCache *cache, uint64_t at, size_t length) {
+    Slot *slot = find_slot(cache, at, length);
+    return slot && !slot->is_in_output ? slot->frame : NULL;
 }
 
 Slot *txb_find_root(FrameCache *cache, const Record *record, size_t length) {
@@ -58,8 +63,9 @@ Slot *txb_find_root(FrameCache *cache, const Record *record, size_t length) {
 /* `child` is the record that links to `at`, or null. `depth` links were followed to get here. */
 static const uint8_t *get_frame(FrameCache *cache, uint64_t at, size_t length, const Record *child, int depth,
                                 uint8_t *out) {
-    const uint8_t *known = txb_cached_frame(cache, at, length), *base = NULL;
-    if (known) return known;
+    Slot *known = find_slot(cache, at, length);
+    if (known) return use_slot(cache, known, at);
+    const uint8_t *base = NULL;
     Record record = {0};
     if (at) {
         if (!(child ? read_base(cache->field, child, depth, length, &record)
@@ -73,7 +79,7 @@ static const uint8_t *get_frame(FrameCache *cache, uint64_t at, size_t length, c
     Slot *slot = claim_slot(cache);
     if (!slot) return fail(cache, TXB_NO_MEMORY);
     slot->length = 0;
-    if (!(slot->frame = out ? out : own_frame(slot, length))) return fail(cache, TXB_NO_MEMORY);
+    if (!(slot->frame = out ? out : own_room(slot, length))) return fail(cache, TXB_NO_MEMORY);
     if (!at) memset(slot->frame, 0, length);
     int status = at ? txb_kinds[record.kind].decode(&cache->workspace, slot->frame, base, &record, length) : 0;
     if (status) return fail(cache, status);
@@ -82,6 +88,7 @@ static const uint8_t *get_frame(FrameCache *cache, uint64_t at, size_t length, c
     slot->item = cache->item;
     slot->length = length;
     slot->kind = record.kind;
+    slot->is_in_output = out != NULL;
     return slot->frame;
 }
 

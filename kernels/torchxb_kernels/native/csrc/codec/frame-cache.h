@@ -15,7 +15,7 @@ typedef struct {
     uint64_t at, digest;
     size_t item;   /* the last that used it; it stays for good if that is SIZE_MAX */
     size_t length; /* 0 if the slot is empty */
-    int kind;
+    int kind, is_in_output;
     uint8_t *frame, *memory;
     size_t capacity;
 } Slot;
@@ -45,8 +45,9 @@ const uint8_t *txb_frame(FrameCache *cache, uint64_t at, size_t length, uint8_t 
 /* The same for the base of a record that has one. */
 const uint8_t *txb_base_frame(FrameCache *cache, const Record *record, size_t length);
 
-/* The frame if it is in a slot, or else null. A raw frame never is: it is read from its page. */
-uint8_t *txb_cached_frame(FrameCache *cache, uint64_t at, size_t length);
+/* The frame if it is in a slot's own memory, where it and its slack may be changed and restored; or else
+ * null. A raw frame never is: it is read from its page. */
+uint8_t *txb_own_frame(FrameCache *cache, uint64_t at, size_t length);
 
 /* The slot with any copy of this record, if that is a root; or else null. */
 Slot *txb_find_root(FrameCache *cache, const Record *record, size_t length);
