@@ -101,6 +101,24 @@ def named_streams():
     return buffer
 
 
+def pictures():
+    """Frames that make every kind of record and form of tile that version 2 added."""
+    time, channel, row, column = np.ogrid[:14, :3, :130, :40]
+    dot = (row == 3 * time) & (column == 33)
+    patch = (time >= 9) & (row % 40 < 10)
+    ground = (row // 2 + column) % 11 * (channel + 5)
+    drawn = np.where(dot | patch, 200 + channel + row * column % 7, ground)
+    shaded = (row * (time + 1) + column * (7 + time) + channel * 30 + row * column % 3)[:, :, :17]
+    frames = {"drawn": drawn, "grey": drawn[:, 0, :40], "shaded": shaded.transpose(0, 2, 3, 1)}
+    return {name: np.ascontiguousarray(array).astype(np.uint8) for name, array in frames.items()}
+
+
+def picture_buffer():
+    buffer = torchxb.TensorBuffer(14, codec={"drawn": "pixel", "grey": "rle"})
+    buffer.extend(pictures())
+    return buffer
+
+
 def sampler():
     sampler = torchxb.PrioritizedSampler(tensor_buffer(), alpha=1)
     sampler.update([2, 3, 7], [0.0, 4.0, 0.5])
@@ -133,6 +151,8 @@ def write_folder(folder):
             buffer.save(folder / f"{name}.zip")
     replay(WithCosts).save(folder / "subclass.zip")
     named_streams().save(folder / "streams.zip")
+    picture_buffer().save(folder / "pictures.zip")
+    (folder / "pictures.pkl").write_bytes(pickle.dumps(picture_buffer()))
     with local_ray():
         from torchxb.ray import ShardedBuffer
 

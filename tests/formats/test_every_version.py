@@ -9,9 +9,11 @@ import pytest
 import shards
 from items import assert_same_items, pick
 from oracle import assert_same_bits, assert_same_contents, assert_same_draws
-from samples import HERE, MAKERS, WithCosts, items, named_streams, replay
+from samples import HERE, MAKERS, WithCosts, items, named_streams, pictures, replay
+from stored import chains
 from torchxb import TensorBuffer
 from torchxb._io.archive import FORMAT_VERSION
+from torchxb_kernels.format import Kind
 from twins import epoch
 
 ray, new_buffer = shards.ray, shards.new_buffer
@@ -51,6 +53,20 @@ def test_named_streams():
     assert old.ids == range(10, 16)
     assert_same_items(old[:], new[:])
     assert old.sample_sequences(1, 3, None)["step"].tolist() == [[2, 4, 5]]
+
+
+@pytest.mark.parametrize("name", ["pictures.zip", "pictures.pkl"])
+def test_pixel_records_and_roots(name):
+    path = HERE / "2" / name
+    if path.suffix == ".pkl" and np.lib.NumpyVersion(np.__version__) < "1.26.1":
+        pytest.skip("this NumPy cannot read the arrays in NumPy 2's pickles")
+    old = TensorBuffer.load(path) if path.suffix == ".zip" else pickle.loads(path.read_bytes())
+    assert_same_items(old[:], pictures())
+    found = {tuple(record.kind for record in chain) for c in range(3) for chain in chains(old, c)}
+    assert (Kind.DELTA, Kind.DELTA, Kind.ROOT) in found
+    assert {(Kind.PIXEL_DELTA, Kind.PIXEL_DELTA, Kind.PIXEL_ROOT), (Kind.PIXEL_KEY,)} <= found
+    old.extend(pick(pictures(), slice(5)))
+    assert_same_items(old[:], pick(pictures(), np.arange(5, 19) % 14))
 
 
 def test_priorities(opened):

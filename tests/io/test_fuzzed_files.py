@@ -13,6 +13,7 @@ import pytest
 from gymnasium import spaces
 
 from items import steps
+from pictures import drawn, filmed, shots
 from saved import members_of, rebuild
 from torchxb import FormatError, TensorBuffer
 from torchxb._cli.summary import inspect_file
@@ -127,6 +128,14 @@ SCENES = {
     "tiles": (sprite_stacks(6, (91, 93), 2), "rle"),
     "channels last": (np.moveaxis(sprite_stacks(12, (20, 20)), 1, -1), "rle"),
     "lz4": (sprite_stacks(12, (21, 23)), "lz4"),
+    # A root's digest refuses any damage before its tiles are read, so these end in plain keys.
+    "keys": (noise(24, 300, 1).repeat(3, axis=2).reshape(24, -1), "rle"),
+    "pixel keys": (
+        np.stack([filmed(np.random.default_rng(n), (3, 9, 35)) for n in range(24)]),
+        "pixel",
+    ),
+    "palette": (shots(drawn, (3, 21, 37), 16), "pixel"),
+    "residuals": (np.moveaxis(shots(filmed, (3, 21, 37), 16), 1, -1), "pixel"),
     "noise": (noise(4, 2, 150), "auto"),
 }
 

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import torch
 
+import pictures
 import shards
 from frequencies import assert_drawn_in_proportion
 from oracle import assert_same_bits
@@ -124,6 +125,21 @@ def test_writers_in_other_processes_keep_their_frame_sharing(ray, new_buffer):
 
     with pytest.raises(ValueError, match="the first item fixed the fields"):
         ray.get(ray.remote(lambda handle: handle.extend({"other": [1]})).remote(buffer))
+
+
+@slow
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_pixel_records_and_roots_travel(new_buffer, backend):
+    frames = np.concatenate(
+        [pictures.shots(kind, (3, 50, 70), 40) for kind in (pictures.drawn, pictures.filmed)]
+    )
+    buffer = new_buffer(80, shards=2, backend=backend)
+    for ids in np.arange(80).reshape(-1, 5):
+        buffer.extend({"obs": frames[ids], "id": ids})
+    batch = buffer.sample(300)
+    assert_same_bits(batch["obs"].numpy(), frames[batch["id"]])
+    assert buffer.stats().fields["obs"].codec == "pixel"
+    assert buffer.stats().held_bytes < frames.nbytes / 5
 
 
 @slow

@@ -32,6 +32,17 @@ def noise(rng, shape):
     return rng.integers(256, size=shape, dtype=np.uint8)
 
 
+def shots(kind, shape, count):
+    """Shots of four frames, over two backgrounds. Each has its own patch, and each frame a dot."""
+    rng = np.random.default_rng(0)
+    backgrounds = [kind(rng, shape) for _ in range(2)]
+    frames = np.stack([backgrounds[step // 4 % 2] for step in range(count)])
+    for step in range(count):
+        frames[step, :, step // 4 : step // 4 + 5, 2:8] = step // 4 * 40 % 256
+        frames[step, :, -1, step] ^= 0x80
+    return frames
+
+
 def with_patch(rng, picture, patch):
     """The picture with a rectangle of another over it."""
     top, left = (rng.integers(extent) for extent in picture.shape[1:])

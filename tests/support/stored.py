@@ -1,4 +1,4 @@
-"""Looks at the records that a TensorBuffer's field "obs" is stored as."""
+"""Looks at the records that a TensorBuffer's fields are stored as."""
 
 from oracle import assert_same_bits
 from torchxb import TensorBuffer
@@ -13,14 +13,11 @@ def filled(items, capacity=None, **options):
     return buffer
 
 
-def column(buffer):
-    return buffer._ring.table.columns[0]
-
-
-def chains(buffer):
+def chains(buffer, position=0):
     """For each row that is not zeros, the records of its newest frame, from its own to its root."""
-    table = column(buffer)._field.pages.table
-    stacks = (read_stack(table, ref) for ref in column(buffer)._refs.reshape(-1).tolist())
+    column = buffer._ring.table.columns[position]
+    table = column._field.pages.table
+    stacks = (read_stack(table, ref) for ref in column._refs.reshape(-1).tolist())
     return [
         list(read_chain(table, stack.records[-1], stack.frame_bytes).values())
         for stack in stacks
@@ -29,5 +26,5 @@ def chains(buffer):
 
 
 def page_bytes(buffer):
-    pages = column(buffer)._field.pages.state()["pages"]
+    pages = buffer._ring.table.columns[0]._field.pages.state()["pages"]
     return {number: page.tobytes() for number, page in pages.items()}

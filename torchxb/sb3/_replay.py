@@ -32,8 +32,8 @@ class ReplayBuffer(SavedBuffer, buffers.ReplayBuffer):
     :param handle_timeout_termination: Whether samples treat a time limit as not done
     :param n_steps: Samples hold returns over up to this many steps, and their `discounts`
     :param gamma: The algorithm's discount factor, which n-step returns need
-    :param codec: `auto`, `none`, `rle`, `lz4`, `zstd` or `gzip`, with any level after a slash;
-        or a dict of these by Dict key
+    :param codec: `auto`, `none`, `rle`, `pixel`, `lz4`, `zstd` or `gzip`, with any level after a
+        slash; or a dict of these by Dict key
     :param backend: Who decodes: `auto`, `native`, `numpy`, `torch`, `triton`, `nvcomp` or `metal`
     :param storage: `host`, or `device` to keep the compressed pages in device memory too
     :param pin_memory: False keeps the pages pageable on CUDA

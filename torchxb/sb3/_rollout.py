@@ -30,8 +30,8 @@ class RolloutBuffer(CompressedBuffer, buffers.RolloutBuffer):
     :param gae_lambda: The trade between bias and variance in GAE
     :param gamma: The discount factor
     :param n_envs: The number of environments
-    :param codec: `auto`, `none`, `rle`, `lz4`, `zstd` or `gzip`, with any level after a slash;
-        or a dict of these by Dict key
+    :param codec: `auto`, `none`, `rle`, `pixel`, `lz4`, `zstd` or `gzip`, with any level after a
+        slash; or a dict of these by Dict key
     :param backend: Who decodes: `auto`, `native`, `numpy`, `torch`, `triton`, `nvcomp` or `metal`
     :param storage: `host`, or `device` to keep the compressed pages in device memory too
     :param pin_memory: False keeps the pages pageable on CUDA

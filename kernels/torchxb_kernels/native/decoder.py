@@ -3,7 +3,7 @@
 import torch
 
 from torchxb_kernels import selection
-from torchxb_kernels.format import Kind
+from torchxb_kernels.format import KINDS, Kind
 from torchxb_kernels.interface import Array, Expand, Refs
 from torchxb_kernels.native import _native
 from torchxb_kernels.page_table import PageTable
@@ -15,7 +15,9 @@ _STREAM_FROM_BYTES = 4 << 20
 # Decoding this much rle takes about five times as long as starting a thread.
 _BYTES_FOR_A_THREAD = 3 << 20
 # Kinds that take about so many times as long for each byte, and so are worth a thread sooner.
-_SLOWNESS: dict[int, int] = {Kind.LZ4: 4, Kind.ZSTD: 12}
+_SLOWNESS: dict[int, int] = {Kind.LZ4: 4, Kind.ZSTD: 12} | {
+    kind: 2 for kind, info in KINDS.items() if info.codec == "pixel"
+}
 _LEAST_BYTES_FOR_THREADS = 2 * _BYTES_FOR_A_THREAD // max(_SLOWNESS.values())
 
 

@@ -78,7 +78,7 @@ def _padded(tile: Bytes) -> Bytes:
 
 
 def _encode_tile(pixels: Bytes, residuals: Bytes) -> bytes:
-    marks = residuals.any(axis=0)
+    marks = np.logical_or.reduce(residuals != 0)
     if not marks.any():
         return b""
     return min(_encode_palette(pixels, marks), _encode_residuals(residuals), key=len)
@@ -131,7 +131,7 @@ def _encode_residuals(residuals: Bytes) -> bytes:
     if len(residuals) >= 3:
         residuals[[0, 2]] -= residuals[1]
     blocks = residuals.reshape(len(residuals), -1, 64).swapaxes(0, 1)
-    marks = blocks.any(axis=(1, 2))
+    marks = blocks.max(axis=(1, 2)) != 0
     groups = blocks[marks].reshape(-1, 8)
     signed = groups.view(np.int8)
     zigzag = ((signed << 1) ^ (signed >> 7)).view(np.uint8)
