@@ -6,6 +6,7 @@
 docs/benchmarks.md explains the method.
 """
 
+import json
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -56,7 +57,7 @@ def load(name: str) -> tuple[VecEnv, int]:
 
 def is_slow(contestant: str, name: str) -> bool:
     """Whether it gets fewer steps and rounds. These peers treat each observation alone."""
-    if name in SCENES and contestant == "sb3-extra lz4":  # the closest contest
+    if name in SCENES and contestant == "sb3-extra lz4":  # the closest peer
         return False
     return contestant.startswith("sb3-extra") or (contestant == "TorchRL" and name not in VECTORS)
 
@@ -73,7 +74,7 @@ def bytes_per_transition(contestant: str, name: str) -> float:
     env, steps = load(name)
     is_atari = name not in SCENES | VECTORS
     if is_slow(contestant, name) or (is_atari and contestant != "torchxb"):
-        steps = FEW_STEPS
+        steps = min(steps, FEW_STEPS)
     deque(transitions(env, 100), 0)  # the wrappers' own working memory
     # What a peer loads on first use is not held against it.
     kept = [] if contestant == "torchxb" else [fill(contestant, env, 10)]
@@ -145,7 +146,7 @@ def time_with_fresh_pages(name: str) -> dict[str, dict[str, float]]:
 def measure_speed(contestants: list[str], name: str) -> dict[str, dict[str, float]]:
     env, length = load(name)
     slow = [contestant for contestant in contestants if is_slow(contestant, name)]
-    laps = {c: (FEW_STEPS if c in slow else length) // 2 for c in contestants}
+    laps = {c: (min(length, FEW_STEPS) if c in slow else length) // 2 for c in contestants}
     buffers = {c: CONTESTANTS[c](env, laps[c] * env.num_envs) for c in contestants}
     # The peers' long adds would empty the caches between the two short ones.
     peers = buffers.copy()
@@ -171,23 +172,29 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--peers", nargs="*", choices=peers, default=peers, help="besides SB3")
     parser.add_argument("--no-memory", action="store_true", help="measure speed only")
+    parser.add_argument("--update", action="store_true", help="keep the other figures in --json")
     parser.add_argument("--instruction-set", choices=native.instruction_sets())
     args = parser.parse_args()
+    if args.update and not args.json:
+        parser.error("--update needs --json")
     steady_timing()
     if args.instruction_set:
         native.use_instruction_set(args.instruction_set)
 
     contestants = ["SB3", "torchxb", *args.peers]
-    results: dict[str, Any] = {
-        "games": [name for name in args.workloads if name in GAMES],
-        "scenes": [name for name in args.workloads if name in SCENES],
-        "workloads": {},
-    }
+    results: dict[str, Any] = {"games": [], "scenes": [], "workloads": {}}
+    if args.update:
+        results = json.loads(args.json.read_text())
+        del results["machine"]
     for name in args.workloads:
         speed = measure_speed(contestants, name)  # first, since it records what is missing
         memory = {} if args.no_memory else {"bytes": measure_memory(contestants, name)}
-        results["workloads"][name] = memory | speed
+        results["workloads"][name] = results["workloads"].get(name, {}) | memory | speed
         show(name, memory | speed)
+    measured = [name for name in WORKLOADS if name in results["workloads"]]
+    results["workloads"] = {name: results["workloads"][name] for name in measured}
+    results["games"] = [name for name in measured if name in GAMES]
+    results["scenes"] = [name for name in measured if name in SCENES]
     if "MsPacman" in args.workloads:
         results["fresh_pages"] = in_fresh_process(time_with_fresh_pages, "MsPacman")
         show("MsPacman, with fresh pages for each batch", results["fresh_pages"])

@@ -60,7 +60,9 @@ class Cpprb:
         if self.is_shared:
             self.buffers = [cpprb.ReplayBuffer(capacity, fields | {"next_obs": obs})]
         else:
-            stack = "obs" if unwrap_vec_wrapper(env, VecFrameStack) else None
+            # `stack_compress` takes each channel for a frame, so it suits only stacks of grey ones.
+            wrapper = unwrap_vec_wrapper(env, VecFrameStack)
+            stack = "obs" if wrapper and wrapper.venv.observation_space.shape[-1] == 1 else None
             self.buffers = [
                 cpprb.ReplayBuffer(
                     capacity // env.num_envs, fields, next_of="obs", stack_compress=stack

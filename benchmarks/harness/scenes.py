@@ -67,6 +67,9 @@ class Control(gymnasium.Env):
     def render(self) -> np.ndarray:
         return self.world.physics.render(84, 84, camera_id=0).copy()
 
+    def close(self) -> None:
+        self.world.physics.free()
+
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, ...]:
         if seed is not None:
             self.world = self.load({"random": seed})
