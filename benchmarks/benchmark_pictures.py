@@ -1,7 +1,7 @@
 """The colour scenes' memory, beside PNG and lossless WebP as marks for what is possible.
 
     python benchmarks/benchmark_pictures.py
-    python benchmarks/benchmark_pictures.py --baseline ../old-checkout    # built in place
+    python benchmarks/benchmark_pictures.py --baseline 9f9bf85 ../that-checkout    # built in place
 
 Nothing is timed. benchmark_peers.py has the speeds.
 """
@@ -47,9 +47,10 @@ def resident_bytes(scene: str, checkout: Path) -> float:
 def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("--scenes", nargs="+", choices=SCENES, default=list(SCENES))
-    parser.add_argument("--baseline", type=Path, help="another checkout of torchxb to measure")
+    parser.add_argument("--baseline", nargs=2, metavar=("NAME", "PATH"), help="another checkout")
     args = parser.parse_args()
-    checkouts = {"torchxb": HERE.parent} | ({"baseline": args.baseline} if args.baseline else {})
+    baseline, path = args.baseline or (None, "")
+    checkouts = {"torchxb": HERE.parent} | ({baseline: Path(path)} if baseline else {})
     scenes = {}
     for scene in args.scenes:
         with np.load(recording(scene, N_ENVS, SHORT_SCENES.get(scene, SCENE_STEPS))) as file:
@@ -57,11 +58,7 @@ def main() -> None:
         sizes |= {name: resident_bytes(scene, path.resolve()) for name, path in checkouts.items()}
         scenes[scene] = sizes
         print(f"{scene:17}", *(f"{name} {size:7,.0f} " for name, size in sizes.items()), flush=True)
-    results: dict[str, object] = {"scenes": scenes}
-    if args.baseline:
-        describe = ["git", "-C", args.baseline, "rev-parse", "--short", "HEAD"]
-        results["baseline"] = subprocess.check_output(describe, text=True).strip()
-    write_json(args.json, results, "pillow")
+    write_json(args.json, {"baseline": baseline, "scenes": scenes}, "pillow")
 
 
 if __name__ == "__main__":

@@ -105,8 +105,8 @@ def pictures():
     """Frames that make every kind of record and form of tile that version 2 added."""
     time, channel, row, column = np.ogrid[:14, :3, :130, :40]
     dot = (row == 3 * time) & (column == 33)
-    patch = (time >= 9) & (row % 40 < 10)
-    ground = (row // 2 + column) % 11 * (channel + 5)
+    patch = (time >= 9) & (row % 40 < 8)
+    ground = (row // 2 + column // 2) % 11 * (channel + 5)
     drawn = np.where(dot | patch, 200 + channel + row * column % 7, ground)
     shaded = (row * (time + 1) + column * (7 + time) + channel * 30 + row * column % 3)[:, :, :17]
     frames = {"drawn": drawn, "grey": drawn[:, 0, :40], "shaded": shaded.transpose(0, 2, 3, 1)}
