@@ -101,7 +101,7 @@ def test_an_update_for_an_overwritten_item_is_dropped():
 def test_the_last_mention_of_an_id_counts(backend):
     sampler = numbered(3, backend=backend)
     sampler.update([1, 2, 1, 1], [5, 4, 9, 2])
-    assert (masses_of(sampler), sampler._tree.total) == ([1, 2, 4], 7)
+    assert (masses_of(sampler), sampler._masses.tree.total) == ([1, 2, 4], 7)
 
 
 @pytest.mark.parametrize(
@@ -148,7 +148,7 @@ def test_sums_do_not_drift(backend):
         sampler.update(rng.integers(1000, size=500), 10 ** rng.uniform(-6, 6, 500))
     smallest = 1e-6 * rng.integers(3, size=1000)
     sampler.update(np.arange(1000), smallest)
-    assert sampler._tree.total == pytest.approx(math.fsum(smallest), rel=1e-14, abs=0)
+    assert sampler._masses.tree.total == pytest.approx(math.fsum(smallest), rel=1e-14, abs=0)
     assert_drawn_in_proportion(sampler.sample(50_000)[1], smallest)
 
 

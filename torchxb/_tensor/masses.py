@@ -88,7 +88,7 @@ class Masses:
             and 1 <= highest <= self._most
             and np.all((masses >= 0) & (masses <= highest))
         ):
-            raise ValueError("the priorities do not fit the buffer")
+            raise ValueError("the masses do not fit the buffer")
         self.tree.set(np.arange(len(masses), dtype=np.int64), np.array(masses, np.float64))
         self.highest, self.seen = highest, seen
 

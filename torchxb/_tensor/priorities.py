@@ -1,23 +1,18 @@
 """Prioritised experience replay (Schaul et al., 2016), as a sampler beside a TensorBuffer."""
 
-import math
 import os
-import sys
-from numbers import Real
 from typing import Any, Self
 
 import numpy as np
 import torch
 
-from torchxb._core.backends import host_kernels
 from torchxb._core.errors import FormatError
-from torchxb._core.values import as_array, whole_number
+from torchxb._core.values import whole_number
 from torchxb._tensor.buffer import TensorBuffer, buffer_on, ring_of
 from torchxb._tensor.fields import Fields
 from torchxb._tensor.ids import as_ids, require_issued
+from torchxb._tensor.masses import Masses, exponent
 from torchxb._tensor.ring import Ring
-from torchxb._tensor.sum_tree import SumTree
-from torchxb_kernels.interface import Array
 
 
 class PrioritizedSampler:
@@ -49,14 +44,9 @@ class PrioritizedSampler:
         if not isinstance(buffer, TensorBuffer):
             raise TypeError(f"PrioritizedSampler takes a TensorBuffer, not {type(buffer).__name__}")
         self._buffer = buffer
-        self._alpha = _exponent("alpha", alpha)
-        # An item's mass is its priority to the power alpha. The tree has one for each row.
-        backend = ring_of(buffer).table.store.options.backend
-        self._tree = SumTree(buffer.capacity, host_kernels(backend))
-        self._highest_mass = 1.0
-        self._most_mass = sys.float_info.max / 2 / buffer.capacity  # so that no sum overflows
-        self._origin = ring_of(buffer).origin  # The buffer's changes when it is cleared.
-        self._seen = 0  # how many of the items since then have been given a priority
+        ring = ring_of(buffer)
+        self._masses = Masses(buffer.capacity, alpha, ring.table.store.kernels)
+        self._origin = ring.origin  # The buffer's changes when it is cleared.
 
     @property
     def buffer(self) -> TensorBuffer:
@@ -66,10 +56,10 @@ class PrioritizedSampler:
     @property
     def alpha(self) -> float:
         """The power to which the priorities are raised."""
-        return self._alpha
+        return self._masses.alpha
 
     def __repr__(self) -> str:
-        return f"PrioritizedSampler({self._buffer!r}, alpha={self._alpha})"
+        return f"PrioritizedSampler({self._buffer!r}, alpha={self.alpha})"
 
     def sample(
         self, n: int, beta: float = 0.4, fields: Fields = None
@@ -85,17 +75,14 @@ class PrioritizedSampler:
         :raises ValueError: If the buffer is empty, every priority is 0, `beta` is negative, or
             there is no such field
         """
-        n, beta = whole_number("n", n, 0), _exponent("beta", beta)
-        ring, tree = ring_of(self._buffer), self._tree
+        n, beta = whole_number("n", n, 0), exponent("beta", beta)
+        ring = ring_of(self._buffer)
         with ring.lock:
             ring.require_items()
             chosen = ring.table.select(fields)
             self._catch_up()
-            if not tree.total:
-                raise ValueError("every item's priority is 0, so none can be drawn")
-            rows = tree.find(np.random.Generator(ring.random.generator()).random(n))
-            masses = tree.leaves[rows]
-            weights = ((masses.min(initial=math.inf) / masses) ** beta).astype(np.float32)
+            fractions = np.random.Generator(ring.random.generator()).random(n)
+            rows, weights = self._masses.draw(fractions, beta)
             batch, (on_device,) = ring.table.gather(rows, chosen, [weights])
             return batch, torch.from_numpy(ring.ids_of(rows)), on_device
 
@@ -110,9 +97,8 @@ class PrioritizedSampler:
         :raises TypeError: If the ids are not whole numbers, or the priorities are not real
         :raises ValueError: If the lengths differ, an id was never issued, or a priority is invalid
         """
-        ids, masses = as_ids(ids).reshape(-1), self._masses(priorities)
-        if len(ids) != len(masses):
-            raise ValueError(f"there are {len(ids)} ids and {len(masses)} priorities")
+        ids = as_ids(ids).reshape(-1)
+        masses = self._masses.of(priorities, len(ids))
         if not len(ids):
             return
         ring = ring_of(self._buffer)
@@ -122,8 +108,7 @@ class PrioritizedSampler:
             if require_issued(ids, live, ValueError) < live.start:
                 is_live = ids >= live.start
                 ids, masses = ids[is_live], masses[is_live]
-            self._highest_mass = float(masses.max(initial=self._highest_mass))
-            self._tree.set(ring.rows_of(ids), masses)
+            self._masses.set(ring.rows_of(ids), masses)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the buffer with its priorities. `TensorBuffer.load` also reads the file.
@@ -174,18 +159,9 @@ class PrioritizedSampler:
             return
         try:
             PrioritizedSampler.__init__(self, buffer, saved["alpha"])
-            masses, highest, seen = saved["masses"], float(saved["highest_mass"]), saved["seen"]
-            if not (
-                whole_number("seen", seen, 0) <= ring_of(buffer).inserted
-                and masses.shape == (min(seen, buffer.capacity),)
-                and 1 <= highest <= self._most_mass
-                and np.all((masses >= 0) & (masses <= highest))
-            ):
-                raise ValueError("they do not fit the buffer")
-            self._tree.set(np.arange(len(masses), dtype=np.int64), np.array(masses, np.float64))
+            self._masses.restore(saved, ring_of(buffer).inserted)
         except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
             raise FormatError(f"the saved priorities are damaged: {error}") from error
-        self._highest_mass, self._seen = highest, seen
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_waiting" not in vars(self):
@@ -194,50 +170,13 @@ class PrioritizedSampler:
         return object.__getattribute__(self, name)
 
     def _state(self) -> dict[str, Any]:
-        masses = self._tree.leaves[: len(self._catch_up())].copy()
-        return {
-            "alpha": self._alpha,
-            "highest_mass": self._highest_mass,
-            "seen": self._seen,
-            "masses": masses,
-        }
+        self._catch_up()
+        return self._masses.state()
 
-    def _catch_up(self) -> range:
-        """Gives new items their priority, and returns the positions of the stored ones.
-
-        Only `update` changes the highest priority, and it calls this first. The result is
-        therefore the same as if every add did it, and adds cost no more.
-        """
+    def _catch_up(self) -> None:
+        """Follows what has been added to the buffer, or cleared from it, since the last call."""
         ring = ring_of(self._buffer)
-        live = ring.positions
         if self._origin != ring.origin:
-            rows = np.arange(min(self._seen, self._buffer.capacity), dtype=np.int64)
-            self._tree.set(rows, np.zeros(len(rows)))
-            self._seen, self._origin = 0, ring.origin
-        if self._seen < live.stop:
-            new = np.arange(max(self._seen, live.start), live.stop, dtype=np.int64)
-            rows = new % self._buffer.capacity
-            self._tree.set(rows, np.full(len(rows), self._highest_mass))
-            self._seen = live.stop
-        return live
-
-    def _masses(self, priorities: Any) -> Array:
-        given = as_array(priorities)
-        if given.dtype.kind not in "biuf":
-            raise TypeError(f"priorities are real numbers, not {given.dtype}")
-        values = given.astype(np.float64, copy=False).reshape(-1)
-        highest = float(values.max(initial=0))
-        if not 0 <= values.min(initial=0) <= highest < math.inf:
-            wrong = values[~(np.isfinite(values) & (values >= 0))][0]
-            raise ValueError(f"a priority is finite and at least 0, and {wrong} is not")
-        if highest > 1 and self._alpha * math.log(highest) >= math.log(self._most_mass):
-            raise ValueError(f"the priority {highest} to the power {self._alpha} is too large")
-        return values**self._alpha
-
-
-def _exponent(name: str, value: Any) -> float:
-    if not isinstance(value, (float, Real)):
-        raise TypeError(f"{name} is a number, not {value!r}")
-    if not 0 <= float(value) < math.inf:
-        raise ValueError(f"{name} is finite and at least 0, not {value}")
-    return float(value)
+            self._masses.clear()
+            self._origin = ring.origin
+        self._masses.catch_up(ring.inserted)

@@ -101,6 +101,16 @@ class Table:
         then += [(self, "schema", schema), (self, "columns", columns)]
         return columns
 
+    def widen(self, added: Schema) -> None:
+        """Adds columns of zeros, for fields that the table does not have yet."""
+        schema = Schema.from_json(self.require_schema().to_json() + added.to_json())
+        columns, specs = self.columns.copy(), added.field_specs(self.capacity, self.streams)
+        for spec, group in zip(specs, added.groups, strict=True):
+            columns += self.store.new_columns(spec, (self.capacity,), len(group))
+        named = dict(zip(self.require_schema().names + added.names, columns, strict=True))
+        columns = [named[name] for name in schema.names]
+        self.store.commit([(self, "schema", schema), (self, "columns", columns)])
+
     def clear(self, then: list[Assignment]) -> None:
         """Makes every row zeros again, together with the assignments of `then`."""
         if self.schema is not None:
