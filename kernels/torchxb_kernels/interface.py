@@ -79,15 +79,15 @@ class Block(NamedTuple):
 
 
 class Outcome(enum.IntEnum):
-    """How far `Encoder.append` got. append.c has the same numbers."""
+    """How far `HostKernels.append` got. append.c has the same numbers."""
 
     DECLINED = 0  # It did nothing.
     ENCODED = 1  # It made a block, which is yet to be committed.
     WRITTEN = 2  # It did the whole write.
 
 
-# An Outcome; `Block.shifted` and `Block.unrelated`; and the Block's members if it is ENCODED.
-Appended: TypeAlias = tuple[int, int, int, Any]
+# An Outcome, and for each field `Block.shifted`, `Block.unrelated`, and the Block if ENCODED.
+Appended: TypeAlias = tuple[int, list[tuple[int, int, Any]]]
 
 
 class Destination(NamedTuple):
@@ -113,21 +113,10 @@ class Encoder(Protocol):
         If the last block does not end at `head` it was not committed, and is not referred to.
         """
 
-    def append(
-        self,
-        table: PageTable,
-        members: int,
-        columns: list[Array],
-        values: list[Any],
-        at: Rows,
-        any_shape: int,
-        streams: Refs,
-        then: Sequence[Assignment],
-    ) -> Appended:
-        """Tries a whole write in one call: `put`, with the values of some columns encoded.
+    def describe(self, table: PageTable, members: int) -> Any:
+        """One field for `HostKernels.append`, or None to decline.
 
-        `members` has a bit for each column that holds references into `table`. It stops at ENCODED
-        if the block needs a new page, or if a page would lose its last reference.
+        `members` has a bit for each column that holds references into `table`.
         """
 
     def forget_before(self, floor: int) -> None:
@@ -186,6 +175,22 @@ class HostKernels(Protocol):
         self, columns: list[Any], values: list[Any], at: Rows, any_shape: int, skipped: int, /
     ) -> bool:
         """Whether `put` would take these, but for the columns with a bit in `skipped`."""
+
+    def append(
+        self,
+        fields: list[Any],
+        columns: list[Array],
+        values: list[Any],
+        at: Rows,
+        any_shape: int,
+        streams: Refs,
+        then: Sequence[Assignment],
+        /,
+    ) -> Appended:
+        """Tries a whole write in one call: `put`, with the values of the `fields` encoded.
+
+        It stops at ENCODED if a block needs a new page, or if a page would lose its last reference.
+        """
 
     def put(
         self,

@@ -55,10 +55,10 @@ def items(pipeline, options):
 @pytest.mark.parametrize("pipeline", PIPELINES.values(), ids=PIPELINES)
 def test_the_same_pages_counts_and_rows(fill, pipeline):
     commits, results = [], []
-    for append in Field.append, lambda *_: (Outcome.DECLINED, None):
+    for append in Field.append_to_all, lambda *_: (Outcome.DECLINED, {}):
         with (
             mock.patch.object(Field, "stage", autospec=True, side_effect=Field.stage) as commit,
-            mock.patch.object(Field, "append", append),
+            mock.patch.object(Field, "append_to_all", append),
         ):
             results.append(books(fill(pipeline, {})))
         commits.append(commit.call_count)

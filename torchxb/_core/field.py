@@ -80,6 +80,11 @@ class Field:
         """A count that rises by the size of each block committed, and not by compactions."""
         return self.pages.head - self._copied_bytes
 
+    @property
+    def columns_apart(self) -> bool:
+        """Whether the `next_` column was found to be several steps ahead of its partner."""
+        return self._finder.columns_apart
+
     def codec_in_use(self, refs: Refs) -> str:
         """The codec's name, or for `auto` what it chose for the newest frames of these items."""
         if not self.codec.is_auto:
@@ -154,31 +159,47 @@ class Field:
         finder.observe(block.shifted, block.unrelated)
         return block
 
-    def append(
-        self,
-        members: int,
+    @staticmethod
+    def append_to_all(
+        fields: list[tuple["Field", int]],
         columns: list[Array],
         values: list[Any],
         at: Rows,
         any_shape: int,
         streams: Refs,
         then: Sequence[Assignment],
-    ) -> tuple[int, Block | None]:
-        """Tries `Encoder.append`. Returns its Outcome, and the block if that is ENCODED."""
-        encoder, finder, items = self._encoder, self._finder, len(streams)
-        if encoder is None or finder.is_unsure or items > self._few:
-            return Outcome.DECLINED, None
+    ) -> tuple[int, dict["Field", Block]]:
+        """Tries `HostKernels.append`. Returns its Outcome, and the blocks if that is ENCODED.
+
+        Each field comes with a bit for each of its columns.
+        """
+        items, described, encoders = len(streams), [], []
+        for field, members in fields:
+            encoder = field._encoder
+            if encoder is None or field._finder.is_unsure or items > field._few:
+                return Outcome.DECLINED, {}
+            described.append(encoder.describe(field.pages.table, members))
+            encoders.append((field, encoder))
+        if None in described:
+            return Outcome.DECLINED, {}
         try:
-            self._encoder = None  # as in `_encode_run`
-            outcome, shifted, unrelated, block = encoder.append(
-                self.pages.table, members, columns, values, at, any_shape, streams, then
+            for field, _ in encoders:
+                field._encoder = None  # as in `_encode_run`
+            outcome, results = field.kernels.append(
+                described, columns, values, at, any_shape, streams, then
             )
         finally:
-            self._encoder = encoder
-        finder.observe(shifted, unrelated)
-        if outcome == WRITTEN:
-            self.items_written += items
-        return outcome, block and Block._make(block)
+            for field, encoder in encoders:
+                field._encoder = encoder
+        blocks, position = {}, 0
+        for shifted, unrelated, block in results:
+            field, position = encoders[position][0], position + 1
+            field._finder.observe(shifted, unrelated)
+            if block is None:
+                field.items_written += items
+            else:
+                blocks[field] = Block._make(block)
+        return outcome, blocks
 
     def stage(
         self, block: Block, replaced: list[int], is_rewrite: bool = False

@@ -31,16 +31,21 @@ class ColumnSet(NamedTuple):
     stored: list[Array]  # each plain column itself, and each compressed one's references
     groups: dict[Field, list[int]]
     compressed: int  # a bit for each compressed column
-    only_field: Field | None
+    fields: list[tuple[Field, int]]  # each with the bits of its own columns
     stored_bytes: int
 
     @classmethod
     def of(cls, columns: list[Any]) -> Self:
         groups = by_field(columns)
-        bits = sum(1 << c for members in groups.values() for c in members)
-        only_field = next(iter(groups)) if len(groups) == 1 else None
+        fields = [(field, sum(1 << c for c in members)) for field, members in groups.items()]
+        bits = sum(own for _, own in fields)
         stored = list(map(stored_array, columns))
-        return cls(columns.copy(), stored, groups, bits, only_field, sum(a.nbytes for a in stored))
+        return cls(columns.copy(), stored, groups, bits, fields, sum(a.nbytes for a in stored))
+
+    @property
+    def allocated_bytes(self) -> int:
+        """All the rows and pages, however little of them is written."""
+        return self.stored_bytes + sum(field.pages.allocated_bytes for field in self.groups)
 
     def refs_of(self, field: Field) -> list[Refs]:
         return [self.stored[c] for c in self.groups[field]]

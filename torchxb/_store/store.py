@@ -29,7 +29,7 @@ from torchxb._store.general_write import ColumnSet, GeneralWrite
 from torchxb._store.general_write import RowSpec as RowSpec
 from torchxb._store.ranges import ADD, DECODE, GATHER, profiler
 from torchxb._store.transfer import Receiver
-from torchxb_kernels.interface import Array, Assignment, Refs, Rows
+from torchxb_kernels.interface import Array, Assignment, Block, Refs, Rows
 from torchxb_kernels.selection import Index
 
 _COMPRESS_FROM_BYTES = 256  # below this an item needs a fast gather, not a codec
@@ -113,7 +113,7 @@ class Store:
         if profiler._is_profiler_enabled and ADD.is_closed:
             ADD.around(self.write, spec, columns, values, at, streams, wrapped, then)
             return
-        # The fast paths are one native call: for plain columns only, or with one compressed field.
+        # The fast paths are one native call: for plain columns only, or with compressed fields.
         if self._is_plain and self.kernels.put(columns, values, at, spec.any_shape, then):
             return
         target = self._target
@@ -121,22 +121,18 @@ class Store:
             map(operator.is_, columns, target.columns)
         ):
             target = self._target = ColumnSet.of(columns)
-        is_check_due, field, encoded = self._budget.is_due(len(streams)), target.only_field, {}
-        limit = self._budget.max_bytes
+        is_check_due, limit = self._budget.is_due(len(streams)), self._budget.max_bytes
+        encoded: dict[Field, Block] = {}
         # The fast path adds no page, so it cannot pass a budget that has room for the present ones.
-        if field is not None and (
-            limit is None
-            or field.pages.allocated_bytes + target.stored_bytes + spec.other_bytes <= limit
-        ):
-            outcome, block = field.append(
-                target.compressed, target.stored, values, at, spec.any_shape, streams, then
+        if target.fields and (limit is None or target.allocated_bytes + spec.other_bytes <= limit):
+            outcome, encoded = Field.append_to_all(
+                target.fields, target.stored, values, at, spec.any_shape, streams, then
             )
             if outcome == WRITTEN:
-                if field.items_written >= field.review_at:
-                    field.review(target.refs_of(field))
+                for field in target.groups:
+                    if field.items_written >= field.review_at:
+                        field.review(target.refs_of(field))
                 return
-            if block is not None:
-                encoded = {field: block}
 
         write = GeneralWrite(self.kernels, spec, target, values, at)
         write.encode(streams, self._budget, encoded)

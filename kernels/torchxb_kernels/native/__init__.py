@@ -1,6 +1,7 @@
 """The C kernels. Importing this raises ImportError where they were not built."""
 
 from torchxb_kernels.native._native import (
+    append,
     fits,
     gae,
     instruction_set,
@@ -24,6 +25,7 @@ new_encoder = Encoder
 
 __all__ = [
     "NAME",
+    "append",
     "check",
     "decode",
     "draw",

@@ -39,13 +39,7 @@ def link_zstd(*addresses: int) -> None: ...
 def record_kinds() -> tuple[list[tuple[str, int, int]], int]: ...
 def check(field: _Field, refs: Refs, span: int, expand: Expand, /) -> int: ...
 def append(
-    encoder: object,
-    like: Array,
-    entries: Refs,
-    counts: Refs,
-    head: Refs,
-    shift: int,
-    members: int,
+    fields: list[Any],
     columns: list[Array],
     values: list[Any],
     at: Rows,

@@ -4,13 +4,12 @@ SB3 hands over channel-first views of channel-last memory. Transposing those wou
 all the rest of an add.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from torchxb_kernels.interface import Appended, Array, Assignment, Block, EncoderConfig, Refs, Rows
+from torchxb_kernels.interface import Array, Block, EncoderConfig, Refs
 from torchxb_kernels.native import _native
 from torchxb_kernels.page_table import PageTable
 
@@ -36,24 +35,18 @@ class Encoder:
             arrays = self._in_working_order(arrays)
         return Block._make(_native.encode(self._handle, arrays, streams, head))
 
-    def append(
-        self,
-        table: PageTable,
-        members: int,
-        columns: list[Array],
-        values: list[Any],
-        at: Rows,
-        any_shape: int,
-        streams: Refs,
-        then: Sequence[Assignment],
-    ) -> Appended:
-        pages = table.entries, table.counts, table.head, table.shift
-        appended = _native.append(
-            self._handle, self._like, *pages, members, columns, values, at, any_shape, streams, then
+    def describe(self, table: PageTable, members: int) -> Any:
+        if self._copied_in_a_row:
+            return None  # `encode` is counting the arrays that come in another order.
+        return (
+            self._handle,
+            self._like,
+            table.entries,
+            table.counts,
+            table.head,
+            table.shift,
+            members,
         )
-        if appended[0]:
-            self._copied_in_a_row = 0
-        return appended
 
     def forget_before(self, floor: int) -> None:
         if self._handle is not None:

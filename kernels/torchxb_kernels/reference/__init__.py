@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from torchxb_kernels.interface import Array, Refs
+from torchxb_kernels.interface import Appended, Array, Outcome, Refs
 from torchxb_kernels.reference.decoder import check, decode, read
 from torchxb_kernels.reference.encoder import Encoder
 from torchxb_kernels.reference.mover import move
@@ -16,6 +16,7 @@ new_encoder = Encoder
 
 __all__ = [
     "NAME",
+    "append",
     "check",
     "decode",
     "draw",
@@ -35,6 +36,10 @@ __all__ = [
 
 def draw(bits: np.random.BitGenerator, bound: int, count: int) -> Refs:
     return np.random.RandomState(bits).randint(0, bound, count, np.int64)
+
+
+def append(*_: Any) -> Appended:
+    return Outcome.DECLINED, []
 
 
 def _decline(*_: Any) -> bool:

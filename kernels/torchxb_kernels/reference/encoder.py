@@ -3,10 +3,10 @@
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any
 
 from torchxb_kernels.format import LINK, STACK_HEADER
-from torchxb_kernels.interface import Appended, Array, Block, EncoderConfig, Outcome, Refs
+from torchxb_kernels.interface import Array, Block, EncoderConfig, Refs
+from torchxb_kernels.page_table import PageTable
 from torchxb_kernels.reference.frame_encoder import NO_LINK, FrameEncoder, History, Link, Output
 
 
@@ -61,8 +61,8 @@ class Encoder:
         self._committed_end = self._output.end
         return Block(bytes(self._output.data), refs, self._shifted, self._unrelated, self._oldest)
 
-    def append(self, *_: Any, **__: Any) -> Appended:
-        return Outcome.DECLINED, 0, 0, None
+    def describe(self, table: PageTable, members: int) -> None:
+        return None
 
     def forget_before(self, floor: int) -> None:
         self._streams = {n: s for n, s in self._streams.items() if s.oldest() >= floor}

@@ -1,4 +1,4 @@
-/* The fast path of a write, in one call: encodes one field's values, appends them to its last page,
+/* The fast path of a write, in one call: encodes each field's values, appends them to its last page,
  * writes the rows of every column, and moves the buffer's cursor. Taken one by one in Python, those
  * steps cost twice as much as the encoding.
  *
@@ -7,9 +7,10 @@
 #include "python/encode.h"
 #include "python/put.h"
 
-enum { MAX_ITEMS = 256 };
+enum { MAX_ITEMS = 256, MAX_FIELDS = 8 };
 enum { DECLINED, ENCODED, WRITTEN }; /* the Outcome of interface.py */
-enum { ENCODER, LIKE, ENTRIES, COUNTS, HEAD, SHIFT, MEMBERS, COLUMNS, VALUES, AT, ANY_SHAPE, STREAMS, THEN, ARGUMENTS };
+enum { FIELDS, COLUMNS, VALUES, AT, ANY_SHAPE, STREAMS, THEN, ARGUMENTS };
+enum { ENCODER, LIKE, ENTRIES, COUNTS, HEAD, SHIFT, MEMBERS, FIELD_ARGUMENTS };
 
 /* A row of `PageTable.counts`. */
 typedef struct {
@@ -34,13 +35,61 @@ static int read_member(const NdArray *column, const NdArray *value, const NdArra
     return 1;
 }
 
+/* One field's part of the write. */
+typedef struct {
+    PyObject *encoder;
+    const NdArray *like;
+    Field pages; /* only the members that find a page */
+    PageCounts *counts;
+    int64_t *head;
+    uint64_t members;
+    Input input;
+    int64_t *row_refs[MAX_ARRAYS], refs[MAX_ARRAYS * MAX_ITEMS];
+    const Block *block;
+    uint8_t *room; /* where the block goes, or null if it needs a new page */
+} Part;
+
+/* Reads a tuple from `Encoder.describe`. Returns 0 with an exception. */
+static int read_part(PyObject *tuple, const NdArray *streams, Part *part) {
+    if (!PyTuple_Check(tuple) || PyTuple_Size(tuple) != FIELD_ARGUMENTS ||
+        !(part->like = as_array(PyTuple_GetItem(tuple, LIKE), 0)))
+        return PyErr_SetString(PyExc_TypeError, "expected an encoder, its form and a page table's parts"), 0;
+    const NdArray *entries = txb_int64_array(PyTuple_GetItem(tuple, ENTRIES));
+    const NdArray *counts = txb_int64_array(PyTuple_GetItem(tuple, COUNTS));
+    const NdArray *head = txb_int64_array(PyTuple_GetItem(tuple, HEAD));
+    part->members = PyLong_AsUnsignedLongLongMask(PyTuple_GetItem(tuple, MEMBERS));
+    part->pages.shift = (unsigned)PyLong_AsLong(PyTuple_GetItem(tuple, SHIFT));
+    if (PyErr_Occurred()) return 0;
+    part->encoder = PyTuple_GetItem(tuple, ENCODER);
+    part->pages.table = (const PageEntry *)entries->data;
+    part->pages.mask = (size_t)entries->shape[0] - 1;
+    part->counts = (PageCounts *)counts->data;
+    part->head = (int64_t *)head->data;
+    part->input = (Input){.items = (Py_ssize_t)elements_from(streams, 0), .streams = (const int64_t *)streams->data};
+    return 1;
+}
+
+static int read_members(PyObject *columns, PyObject *values, const Rows *rows, Part *part) {
+    int is_usual = part->input.items <= MAX_ITEMS;
+    for (Py_ssize_t c = 0; is_usual && c < PyList_Size(columns); c++)
+        if (part->members >> c & 1)
+            is_usual = part->input.arrays < MAX_ARRAYS &&
+                       read_member(as_numbers(PyList_GetItem(columns, c), 'i', 8, ARRAY_WRITABLE),
+                                   as_array(PyList_GetItem(values, c), 0), part->like, rows, &part->input,
+                                   part->row_refs);
+    return is_usual;
+}
+
+static PageCounts *counts_at(const Part *part, uint64_t at) {
+    return &part->counts[at >> part->pages.shift & part->pages.mask];
+}
+
 /* Counts references in or out. Returns 0 if that leaves some page with none. */
-static int count_refs(PageCounts *counts, const Field *field, const int64_t *refs, Py_ssize_t count, int uses,
-                      int added) {
+static int count_refs(const Part *part, const int64_t *refs, Py_ssize_t count, int uses, int added) {
     int all_in_use = 1;
     for (Py_ssize_t i = 0; i < count; i++) {
         if (!refs[i]) continue;
-        PageCounts *page = &counts[(uint64_t)refs[i] >> field->shift & field->mask];
+        PageCounts *page = counts_at(part, (uint64_t)refs[i]);
         page->added += added;
         all_in_use &= (page->uses += uses) > 0;
     }
@@ -48,67 +97,73 @@ static int count_refs(PageCounts *counts, const Field *field, const int64_t *ref
 }
 
 /* With a `sign` of 1, counts the new references in and the rows' old ones out. -1 undoes that. */
-static int count_write(PageCounts *counts, const Field *field, const Input *input, const int64_t *refs,
-                       int64_t *const *row_refs, int sign) {
-    int all_in_use = count_refs(counts, field, refs, input->arrays * input->items, sign, sign);
+static int count_write(const Part *part, int sign) {
+    const Input *input = &part->input;
+    int all_in_use = count_refs(part, part->refs, input->arrays * input->items, sign, sign);
     for (Py_ssize_t a = 0; a < input->arrays; a++)
-        all_in_use &= count_refs(counts, field, row_refs[a], input->items, -sign, 0);
+        all_in_use &= count_refs(part, part->row_refs[a], input->items, -sign, 0);
     return all_in_use;
 }
 
-/* The Appended of interface.py. It takes the reference to `encoded` over. */
-static PyObject *result(int outcome, const Block *block, PyObject *encoded) {
-    return Py_BuildValue("innN", outcome, block ? block->shifted : 0, block ? block->unrelated : 0, encoded);
+static void store_block(const Part *part) {
+    const Block *block = part->block;
+    PageCounts *last = counts_at(part, block->start);
+    int64_t oldest = (int64_t)(block->oldest >> part->pages.shift);
+    if (oldest < last->oldest) last->oldest = oldest;
+    if (block->size) memcpy(part->room, block->bytes, block->size);
+    *part->head += (int64_t)block->size;
+    for (Py_ssize_t a = 0; a < part->input.arrays; a++)
+        memcpy(part->row_refs[a], part->refs + a * part->input.items, (size_t)part->input.items * sizeof(int64_t));
+}
+
+/* The Appended of interface.py. */
+static PyObject *result(int outcome, const Part *parts, Py_ssize_t count) {
+    PyObject *list = PyList_New(count);
+    for (Py_ssize_t f = 0; list && f < count; f++) {
+        const Part *part = &parts[f];
+        PyObject *block = outcome == ENCODED ? txb_block_tuple(part->block, &part->input, part->refs) : Py_NewRef(Py_None);
+        PyObject *one = Py_BuildValue("nnN", part->block->shifted, part->block->unrelated, block);
+        if (!one || PyList_SetItem(list, f, one) < 0) Py_CLEAR(list);
+    }
+    return Py_BuildValue("iN", outcome, list);
 }
 
 static PyObject *append(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    if (count != ARGUMENTS || !as_array(args[LIKE], 0) || !PyList_Check(args[COLUMNS]) || !PyList_Check(args[VALUES]))
-        return PyErr_Format(PyExc_TypeError, "expected an encoder, its form, a page table's parts and a write");
+    if (count != ARGUMENTS || !PyList_Check(args[FIELDS]) || !PyList_Check(args[COLUMNS]) || !PyList_Check(args[VALUES]))
+        return PyErr_Format(PyExc_TypeError, "expected fields and a write");
     PyObject *columns = args[COLUMNS], *values = args[VALUES];
-    const NdArray *entries = txb_int64_array(args[ENTRIES]), *count_array = txb_int64_array(args[COUNTS]);
-    const NdArray *head = txb_int64_array(args[HEAD]), *streams = txb_int64_array(args[STREAMS]);
-    const uint64_t members = PyLong_AsUnsignedLongLongMask(args[MEMBERS]);
+    const NdArray *streams = txb_int64_array(args[STREAMS]);
     const uint64_t any_shape = PyLong_AsUnsignedLongLongMask(args[ANY_SHAPE]);
-    Field field; /* only the members that find a page */
-    field.shift = (unsigned)PyLong_AsLong(args[SHIFT]);
+    const Py_ssize_t fields = PyList_Size(args[FIELDS]);
     if (PyErr_Occurred()) return NULL;
-    field.table = (const PageEntry *)entries->data;
-    field.mask = (size_t)entries->shape[0] - 1;
+    if (fields > MAX_FIELDS) return result(DECLINED, NULL, 0);
 
     /* Step one: is this the usual case? */
+    Part parts[MAX_FIELDS], *part, *const end = parts + fields;
     Rows rows;
     Attributes then;
-    Input input = {.items = (Py_ssize_t)elements_from(streams, 0), .streams = (const int64_t *)streams->data};
-    int64_t *row_refs[MAX_ARRAYS], refs[MAX_ARRAYS * MAX_ITEMS], *cursor = (int64_t *)head->data;
-    int is_usual = input.items <= MAX_ITEMS && txb_read_rows(args[AT], &rows) &&
-                   txb_read_attributes(args[THEN], &then) && txb_put(columns, values, &rows, any_shape, members, 0);
-    for (Py_ssize_t c = 0; is_usual && c < PyList_Size(columns); c++)
-        if (members >> c & 1)
-            is_usual = input.arrays < MAX_ARRAYS &&
-                       read_member(as_numbers(PyList_GetItem(columns, c), 'i', 8, ARRAY_WRITABLE),
-                                   as_array(PyList_GetItem(values, c), 0), (NdArray *)args[LIKE], &rows, &input,
-                                   row_refs);
-    if (!is_usual) return result(DECLINED, NULL, Py_NewRef(Py_None));
+    uint64_t members = 0;
+    for (part = parts; part < end; members |= part++->members)
+        if (!read_part(PyList_GetItem(args[FIELDS], part - parts), streams, part)) return NULL;
+    int is_usual = txb_read_rows(args[AT], &rows) && txb_read_attributes(args[THEN], &then) &&
+                   txb_put(columns, values, &rows, any_shape, members, 0);
+    for (part = parts; is_usual && part < end; part++) is_usual = read_members(columns, values, &rows, part);
+    if (!is_usual) return result(DECLINED, NULL, 0);
 
     /* Step two: encode. Python finishes a write that adds or frees a page. */
-    const Block *block = txb_encode(args[ENCODER], &input, (uint64_t)*cursor, refs);
-    if (!block) return NULL;
-    uint8_t *room = (uint8_t *)locate(&field, block->start, block->size);
-    PageCounts *counts = (PageCounts *)count_array->data;
-    if (!count_write(counts, &field, &input, refs, row_refs, 1) || !room ||
-        !txb_put(columns, values, &rows, any_shape, members, 1)) {
-        count_write(counts, &field, &input, refs, row_refs, -1);
-        return result(ENCODED, block, txb_block_tuple(block, &input, refs));
+    for (part = parts; part < end; part++) {
+        if (!(part->block = txb_encode(part->encoder, &part->input, (uint64_t)*part->head, part->refs))) return NULL;
+        part->room = (uint8_t *)locate(&part->pages, part->block->start, part->block->size);
+    }
+    for (part = parts; part < end; part++) is_usual &= count_write(part, 1) && part->room;
+    if (!is_usual || !txb_put(columns, values, &rows, any_shape, members, 1)) {
+        for (part = parts; part < end; part++) count_write(part, -1);
+        return result(ENCODED, parts, fields);
     }
 
     /* Step three: the rest of the commit. */
-    PageCounts *last = &counts[block->start >> field.shift & field.mask];
-    if ((int64_t)(block->oldest >> field.shift) < last->oldest) last->oldest = (int64_t)(block->oldest >> field.shift);
-    if (block->size) memcpy(room, block->bytes, block->size);
-    *cursor += (int64_t)block->size;
-    for (Py_ssize_t a = 0; a < input.arrays; a++)
-        memcpy(row_refs[a], refs + a * input.items, (size_t)input.items * sizeof *refs);
-    return txb_set_attributes(&then) ? result(WRITTEN, block, Py_NewRef(Py_None)) : NULL;
+    for (part = parts; part < end; part++) store_block(part);
+    return txb_set_attributes(&then) ? result(WRITTEN, parts, fields) : NULL;
 }
 
 PyMethodDef txb_append_methods[] = {{"append", FAST(append), NULL}, {NULL, NULL, 0, NULL}};
