@@ -155,7 +155,7 @@ class Machine(TorchFunctionMode):
             device, kwargs["device"] = self._resolved(kwargs["device"]), CPU
         is_pinned = kwargs.pop("pin_memory", False)
         result = function(*args, **kwargs)
-        if name in ("empty", "new_empty") and result.dtype == torch.uint8:
+        if name in ("empty", "new_empty", "empty_like") and result.dtype == torch.uint8:
             result.fill_(0xA5)  # so that a byte that no kernel writes shows
         if name in ("tensor", "as_tensor") and device != CPU and not tensors:
             self._upload(result, device)

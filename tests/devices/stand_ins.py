@@ -83,7 +83,7 @@ def triton_bounds_checked():
     class Watch(TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
             result = function(*args, **(kwargs or {}))
-            if getattr(function, "__name__", "") in ("empty", "new_empty"):
+            if getattr(function, "__name__", "") in ("empty", "new_empty", "empty_like"):
                 storages.add(result.untyped_storage())
             return result
 

@@ -251,7 +251,7 @@ def test_all_fields_share_one_launch_and_few_torch_calls(machine):
     counted(machine, buffer.sample, 4)
     assert (len(machine.uploads), machine.triton_launches) == (1, 1)
     # An output for each column. Reading a tensor's address is not an operation.
-    assert [call for call in machine.calls if call != "data_ptr"] == ["new_empty"] * 5
+    assert [call for call in machine.calls if call != "data_ptr"] == ["empty_like"] * 5
 
 
 def test_auto_builds_a_back_end_only_when_a_batch_needs_it(machine):

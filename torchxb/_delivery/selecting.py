@@ -24,18 +24,10 @@ def stored_columns(columns: list[Any]) -> list[Any]:
 
 
 def is_regular(index: Index) -> bool:
-    """Whether all entries are whole numbers of one shape, which `selected_shapes` relies on."""
+    """Whether all entries are whole numbers of one shape, which is then that of the selected rows."""
     for entry in index:
         if type(entry) is not Draw and (type(entry) is not np.ndarray or entry.dtype.kind != "i"):
             return False
         if entry.shape != index[0].shape:
             return False
     return True
-
-
-def selected_shapes(columns: list[Any], index: Index | None) -> list[tuple[int, ...]]:
-    """The shape of each `column[index]`."""
-    if index is None:
-        return [column.shape for column in columns]
-    rows, axes = index[0].shape, len(index)
-    return [rows + column.shape[axes:] for column in columns]

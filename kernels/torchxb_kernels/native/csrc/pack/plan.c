@@ -22,8 +22,12 @@ static uint32_t fail(Planner *p, int status) {
 ALWAYS_INLINE uint32_t new_node(Planner *p, Source *source, uint64_t at, size_t length) {
     Node *node = extend(p, &p->nodes, sizeof *node);
     if (!node) return 0;
-    *node = (Node){.source = source, .at = at, .length = (uint32_t)length, .same_as = node_count(p)};
-    return node->same_as;
+    /* Field by field, since clearing the whole node would take a tenth of the planning. */
+    node->source = source, node->at = at, node->length = (uint32_t)length;
+    node->record.kind = KIND_RAW;
+    node->base = node->frame = 0;
+    node->offset = node->decoded_at = 0;
+    return node->same_as = node_count(p);
 }
 
 ALWAYS_INLINE uint32_t node_at(Planner *p, Source *source, uint64_t at, size_t length) {
@@ -59,6 +63,8 @@ void txb_plan_items(Planner *p, Source *source, const int64_t *refs, size_t coun
     enum { AHEAD = 16 };
     const Field *field = &source->field;
     Stack stack;
+    /* With a few records an item, this keeps the table so empty that few probes take a second step. */
+    if (!p->nodes_by_address.entries && !grow_map(&p->nodes_by_address, 24 * smaller(count, 1024))) p->status = TXB_NO_MEMORY;
     for (size_t i = 0; i < smaller(count, AHEAD); i++) fetch(field, (uint64_t)refs[i], STACK_HEADER);
     for (size_t i = 0; i < count && !p->status; i++, out += (int64_t)field->item_bytes) {
         if (i + AHEAD < count) fetch(field, (uint64_t)refs[i + AHEAD], STACK_HEADER);

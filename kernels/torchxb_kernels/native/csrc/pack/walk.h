@@ -48,9 +48,10 @@ static inline Entry *probe(const Map *map, uint64_t key) {
     return &map->entries[i];
 }
 
-/* Returns 0 if memory ran out. */
-static inline int grow_map(Map *map) {
-    size_t size = map->entries ? 8 * (map->mask + 1) : 512;
+/* Makes room for at least so many entries. Returns 0 if memory ran out. */
+static inline int grow_map(Map *map, size_t least) {
+    size_t size = 64;
+    while (size < least) size *= 2;
     Map grown = {calloc(size, sizeof(Entry)), size - 1, map->count};
     if (!grown.entries) return 0;
     for (size_t i = 0; map->entries && i <= map->mask; i++)
@@ -62,7 +63,7 @@ static inline int grow_map(Map *map) {
 
 /* The value for a key, which is 0 at first; or null if memory ran out. It is good until the next call. */
 ALWAYS_INLINE uint64_t *entry_for(Map *map, uint64_t key) {
-    if (2 * map->count >= map->mask && !grow_map(map)) return NULL;
+    if (2 * map->count >= map->mask && !grow_map(map, 8 * (map->mask + 1))) return NULL;
     Entry *entry = probe(map, key);
     map->count += !entry->key;
     entry->key = key;
