@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--transitions", type=count, metavar="N", help="10,000, or fewer if slow or large")
     add("--envs", type=count, default=4, metavar="N", help="played side by side (4)")
     add("--stack", type=count, metavar="N", help="frames an observation (4 for Atari, else 1)")
-    add("--device", type=_device, default="cpu", help="where batches go (cpu)")
+    add("--device", type=machine.device_argument, default="cpu", help="where batches go (cpu)")
     add("--codec", type=_codec, nargs="+", action="extend", help="such as zstd/3 (each codec)")
     add("--backend", nargs="+", action="extend", help="tried with the first codec (each that runs)")
     add("--batch-size", type=count, nargs="+", action="extend", metavar="N", help="(32 and 256)")
@@ -73,13 +73,6 @@ def _codec(text: str) -> str:
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
     return text
-
-
-def _device(text: str) -> torch.device:
-    devices = machine.devices()
-    if text not in devices and f"{text}:0" not in devices:
-        raise argparse.ArgumentTypeError(f"no device {text!r} here: use {' or '.join(devices)}")
-    return torch.device(text)
 
 
 def _backends(named: list[str] | None, device: torch.device) -> list[str]:

@@ -18,7 +18,7 @@ from torchxb._delivery.device.route import Route
 from torchxb._delivery.outputs import Outputs
 from torchxb._delivery.selecting import is_regular, take
 from torchxb_kernels.interface import HostKernels
-from torchxb_kernels.selection import Index
+from torchxb_kernels.selection import Draw, Index
 
 
 class Delivery:
@@ -71,8 +71,11 @@ class Delivery:
     def tensors(
         self, columns: list[Any], index: Index | None, device: torch.device
     ) -> list[torch.Tensor]:
-        """Each `column[index]`, on a device. With no index, the columns are the batch."""
-        if index and not is_regular(index):
+        """Each `column[index]`, on a device. With no index, the columns are the batch.
+
+        If an index starts with a `Draw`, its other entries are draws of the same shape.
+        """
+        if index and type(index[0]) is not Draw and not is_regular(index):
             columns, index = self.take(columns, index), None
         is_same = device is self._last_asked and (
             self._bare_gpu is None or self._bare_gpu == torch.cuda.current_device()

@@ -40,7 +40,7 @@ class Outputs:
     """
 
     def __init__(self, kernels: HostKernels) -> None:
-        self._read, self._is_aligned = kernels.read, kernels.is_aligned
+        self._read, self._take, self._is_aligned = kernels.read, kernels.take, kernels.is_aligned
         self._blocks: list[_Block] = []
         self._requests = 0
 
@@ -58,7 +58,8 @@ class Outputs:
 
     def decode(self, columns: list[Any], index: Index | None = None) -> list[Array]:
         """Each `column[index]`, decoded. With no index, the columns are the batch."""
-        stored, decodings = columns.copy(), list[Decoding]()
+        stored = columns.copy()
+        decodings: list[Decoding] = []
         unpaired: dict[object, Decoding] = {}  # two columns of a field decode their frames once
         for c, column in enumerate(columns):
             if type(column) is CompressedArray:
@@ -76,7 +77,11 @@ class Outputs:
 
     def tensors(self, columns: list[Any], index: Index | None) -> list[torch.Tensor]:
         """The same as tensors on the host, which take the arrays over where they can."""
-        arrays, is_aligned = self.decode(columns, index), self._is_aligned
+        if CompressedArray in map(type, columns):
+            arrays = self.decode(columns, index)
+        else:
+            arrays = self._take(columns, index) if index else columns
+        is_aligned = self._is_aligned
         if not all(map(is_aligned, arrays)):
             arrays = [array if is_aligned(array) else self._copy(array) for array in arrays]
         return list(map(torch.from_numpy, arrays))

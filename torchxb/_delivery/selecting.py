@@ -24,7 +24,7 @@ def stored_columns(columns: list[Any]) -> list[Any]:
 
 
 def is_regular(index: Index) -> bool:
-    """Whether all entries are whole numbers of one shape, which is then that of the selected rows."""
+    """Whether all entries are whole numbers of one shape, which the selected rows then have."""
     for entry in index:
         if type(entry) is not Draw and (type(entry) is not np.ndarray or entry.dtype.kind != "i"):
             return False

@@ -199,8 +199,11 @@ class ReplayBuffer(SavedBuffer, buffers.ReplayBuffer):
         with self._store.lock:
             # A time limit is not the end of the task.
             dones = Masked(self.dones[..., None], self.timeouts[..., None])
-            columns = [*self._observation_columns(), self.actions, dones, self.rewards[..., None]]
-            if env is None and self.rewards.ndim == 2:
+            rewards = self.rewards[..., None]
+            columns = [self.observations, self.next_observations, self.actions, dones, rewards]
+            if self._is_dict:
+                columns[:2] = self._observation_columns()
+            if env is None and rewards.ndim == 3:
                 return self._named(self._tensors(columns, index))
             *observed, actions, ends, rewards = self._store.take(columns, index)
             return self._to_samples(observed, actions, ends, rewards, env)

@@ -17,7 +17,7 @@ from torchxb_kernels.device import AbsentError, Kernels, triton_fetch, triton_pi
 from torchxb_kernels.format import Kind
 from torchxb_kernels.plan import MOST_FETCH_BYTES, FetchJob, Plan, Section
 
-# Each kernel's warps, and the most registers for a thread. Of five or six pairs tried for each on an
+# Each kernel's warps, and the most registers for a thread. Of the four to six pairs tried on an
 # H200, these were within 8% of the quickest. decode_pixels then spills a few registers, but with
 # none spilled only one program fits a multiprocessor, and it takes a quarter to a third longer.
 SHAPES = {"decode_tiles": (4, 128), "decode_pixels": (8, 128), "fetch_records": (2, 64)}

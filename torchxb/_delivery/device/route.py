@@ -213,5 +213,8 @@ def _side_by_side(sizes: list[int]) -> list[int]:
 def _template(
     device: torch.device, rows: tuple[int, ...], item: tuple[int, ...], dtype: np.dtype[Any]
 ) -> Tensor:
-    """A tensor of one element, spread over this shape. `empty_like` is twice as quick as `empty`."""
-    return torch.empty((), dtype=torch_dtype(dtype), device=device).expand(rows + item)
+    """One element, spread over this shape. `empty_like` is twice as quick as `empty`."""
+    shape = rows + item
+    # With no more than one element, `empty_like` would keep the strides of 0.
+    stored = shape if math.prod(shape) < 2 else ()
+    return torch.empty(stored, dtype=torch_dtype(dtype), device=device).expand(shape)
