@@ -145,7 +145,7 @@ class FrameEncoder:
         if not key.at or key.needs + self._config.reach // 4 * 3 < self._output.end:
             return None
         delta = self._encode(history.key_is_pixel, frame, history.key)
-        worthwhile = _largest_delta(history.key_is_pixel, history.standalone_bytes)
+        worthwhile = _largest_delta(history.standalone_bytes)
         if not 0 < len(delta) <= min(history.spent // history.records, worthwhile):
             return None
         history.spent += len(delta)
@@ -171,7 +171,7 @@ class FrameEncoder:
         if not root.at or root.at + min(life, self._config.reach // 2) < self._output.end:
             self._write_root(root)
         delta = self._encode(root.is_pixel, frame, root.frame)
-        if not 0 < len(delta) <= _largest_delta(root.is_pixel, len(root.payload)):
+        if not 0 < len(delta) <= _largest_delta(len(root.payload)):
             return None
         root.last_used = self._clock = self._clock + 1
         history.standalone_bytes = len(root.payload)
@@ -181,7 +181,7 @@ class FrameEncoder:
         """The root with the fewest other bytes, if those are well under what a key would mark."""
         step = self._image.row_bytes if is_pixel and self._image else 1
         marked = _count_differing(frame[step:], frame[:-step])
-        bound, nearest = marked * (5 if is_pixel else 7) // 10, None
+        bound, nearest = marked * 7 // 10, None
         for root in self._roots:
             if root.is_pixel == is_pixel and (count := _count_differing(frame, root.frame)) < bound:
                 bound, nearest = count, root
@@ -231,10 +231,9 @@ class FrameEncoder:
         return Link(at, base.needs or at)
 
 
-def _largest_delta(is_pixel: bool, key_bytes: int) -> int:
-    """A delta adds the time to decode its base, so it must save a quarter of a key, or half of a
-    pixel key. On the colour scenes the half costs a tenth more memory than the quarter."""
-    return key_bytes * (2 if is_pixel else 3) // 4
+def _largest_delta(key_bytes: int) -> int:
+    """A delta adds the time to decode its base, so it must save a quarter of a key."""
+    return key_bytes * 3 // 4
 
 
 def _count_differing(first: Bytes, second: Bytes) -> int:

@@ -49,12 +49,12 @@ static int write_with_library(FrameEncoder *e, const uint8_t *frame, Link *link)
     return write_record(e, KIND_RAW, frame, e->length, NO_BASE, link);
 }
 
-static uint64_t largest_delta(int is_pixel, uint64_t key_bytes) { return key_bytes * (is_pixel ? 2 : 3) / 4; }
+static uint64_t largest_delta(uint64_t key_bytes) { return key_bytes * 3 / 4; }
 
 static Root *nearest_root(FrameEncoder *e, int is_pixel, const uint8_t *frame) {
     const Image *image = &e->codec.image;
     const size_t step = is_pixel ? image->width * (image->interleaved ? image->channels : 1) : 1;
-    size_t bound = e->isa->count_differing(frame + step, frame, e->length - step, e->length) * (is_pixel ? 5 : 7) / 10;
+    size_t bound = e->isa->count_differing(frame + step, frame, e->length - step, e->length) * 7 / 10;
     Root *nearest = NULL;
     for (Root *root = e->roots; root < e->roots + MAX_ROOTS && root->memory; root++) {
         if (root->is_pixel != is_pixel) continue;
@@ -73,7 +73,7 @@ static ptrdiff_t write_against_root(FrameEncoder *e, History *h, int is_pixel, c
         encode(e, is_pixel, first_buffer(root->memory), NULL, e->length);
         if (write_root(e, root, link)) return TXB_NO_MEMORY;
     }
-    size_t size = encode(e, is_pixel, frame, first_buffer(root->memory), largest_delta(is_pixel, root->size));
+    size_t size = encode(e, is_pixel, frame, first_buffer(root->memory), largest_delta(root->size));
     if (!size) return 0;
     root->last_used = ++e->clock;
     h->standalone_bytes = root->size;
@@ -128,7 +128,7 @@ static ptrdiff_t write_key(FrameEncoder *e, History *h, int is_pixel, const uint
 static ptrdiff_t write_against_key(FrameEncoder *e, History *h, const uint8_t *frame, Link *link) {
     const Link key = h->key_link;
     if (!key.at || key.needs + e->reach / 4 * 3 < block_end(e->block)) return 0;
-    const uint64_t mean = h->spent / h->records, worthwhile = largest_delta(h->key_is_pixel, h->standalone_bytes);
+    const uint64_t mean = h->spent / h->records, worthwhile = largest_delta(h->standalone_bytes);
     size_t size = encode(e, h->key_is_pixel, frame, h->key, mean < worthwhile ? mean : worthwhile);
     if (!size) return 0;
     h->spent += size;
