@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchxb_kernels.device import Kernels, rows_of
 from torchxb_kernels.format import TILE_HEADER, Kind
+from torchxb_kernels.image import MAX_CHANNELS
 from torchxb_kernels.plan import PixelJob, Section, TileJob
 from torchxb_kernels.reference import pixel
 
@@ -52,13 +53,13 @@ def _decode_tiles(section: Section, plan: Tensor, source: Tensor) -> _Slabs:
 def _decode_pixels(section: Section, plan: Tensor, source: Tensor) -> _Slabs:
     height = section.longest + -section.longest % 16
     lanes = torch.arange(height * pixel.TILE_COLUMNS, device=plan.device)
-    slab = _SLAB_BYTES // (pixel.MAX_CHANNELS * len(lanes))
+    slab = _SLAB_BYTES // (MAX_CHANNELS * len(lanes))
     for jobs in torch.split(rows_of(section, plan, PixelJob._fields), slab):
         start, rows, columns, channels, *rest = jobs[:, 4:].unsqueeze(2).unbind(1)
         (row_step, column_step, channel_step), tiles = rest[:3], rest[3:]
         # Channels, rows and columns past the last one repeat it.
-        channel = torch.minimum(lanes[: pixel.MAX_CHANNELS], channels - 1).unsqueeze(2)
-        pixels = source.new_zeros((len(jobs), pixel.MAX_CHANNELS, len(lanes)))
+        channel = torch.minimum(lanes[:MAX_CHANNELS], channels - 1).unsqueeze(2)
+        pixels = source.new_zeros((len(jobs), MAX_CHANNELS, len(lanes)))
         for link, tile in enumerate(tiles[: section.most_records]):
             is_residual = _read(source, tile, tile > 0) == pixel.RESIDUAL
             form = (rows + 15) // 16, channels, channel, lanes, link == 0
@@ -115,9 +116,7 @@ def _residuals(
     nibbles = tile + pixel.RESIDUAL_HEADER.size + mask_bytes
     # By block, channel and group, which is the order that they are stored in.
     first = (nibbles + (places - nibbles) * 4 * channels).view(jobs, -1, 1, 1)
-    is_stored = marks.view(jobs, -1, 1, 1) & (lanes[: pixel.MAX_CHANNELS] < channels).view(
-        jobs, 1, -1, 1
-    )
+    is_stored = marks.view(jobs, -1, 1, 1) & (lanes[:MAX_CHANNELS] < channels).view(jobs, 1, -1, 1)
     pairs = _read(source, first + 4 * channel.unsqueeze(1) + eight // 2, is_stored)
     widths = pairs.long() >> 4 * (eight % 2) & 15
     ends = widths.flatten(1).cumsum(1) + nibbles + 4 * channels * marks.sum(1, keepdim=True)

@@ -19,7 +19,7 @@ PALETTE_HEADER = struct.Struct("<BBHH")  # index bits, marked blocks, marked gro
 RESIDUAL_HEADER = struct.Struct("<BB")  # RESIDUAL, marked blocks
 RESIDUAL = 255  # in the place of a palette tile's index bits
 TILE_ROWS, TILE_COLUMNS = 128, 32
-MAX_CHANNELS, MAX_COLOURS = 4, 256
+MAX_COLOURS = 256
 
 
 def encode(frame: Bytes, base: Bytes | None, image: Image) -> bytes:
