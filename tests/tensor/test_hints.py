@@ -51,6 +51,13 @@ def test_sound_streams_get_no_warning(form):
     fill(TensorBuffer(600, streams=5), FORMS[form](steps(600)), 10, stream=2)
 
 
+@pytest.mark.parametrize("frames", [slice(None), 0], ids=["stacks", "single frames"])
+def test_partners_that_lie_several_steps_ahead_get_no_warning(frames):
+    observations, buffer = steps(603, shape=(40, 40))["obs"][:, frames], TensorBuffer(600)
+    fill(buffer, {"obs": observations[:-3], "next_obs": observations[3:]}, 10)
+    assert len(buffer) == 600
+
+
 def flags(count):
     return {"done": np.zeros(count, bool)}
 

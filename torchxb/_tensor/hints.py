@@ -62,14 +62,16 @@ def _lag(table: Table, columns: list[CompressedArray], stored: range) -> int:
         rows = np.arange(stored.stop - count, stored.stop, dtype=np.int64) % table.capacity
         return table.store.decode(table.store.take([column], (rows,)))[0].view(np.uint8)
 
-    newest = read(columns[0], probes)
+    own = read(columns[0], probes + most)
+    newest = own[most:]
     if (newest == newest[0]).all():  # A still scene continues everything.
         return 0
-    # An observation equals its predecessor's partner, or else is its predecessor shifted.
+    # An observation is its predecessor shifted, or else equals its predecessor's partner.
     layouts = possible_layouts(columns[0].shape[1:], columns[0].dtype.itemsize)
-    tests = [_is_equal] if len(columns) > 1 else [_shift_test(layout) for layout in layouts]
-    earlier = read(columns[-1], probes + most)
-    for test in tests:
+    tests = [(_shift_test(layout), own) for layout in layouts]
+    if len(columns) > 1:
+        tests.append((_is_equal, read(columns[1], probes + most)))
+    for test, earlier in tests:
         # Two probes suggest lags, since one may begin an episode, and then all of them vote.
         matches = test(newest[0], earlier[:most]) | test(newest[-1], earlier[probes - 1 : -1])
         if matches.any():
@@ -83,7 +85,12 @@ def _lag(table: Table, columns: list[CompressedArray], stored: range) -> int:
             best = [lag for lag in lags if votes[lag] == max(votes.values())]
             # A scene that repeats also continues itself at multiples of the lag.
             if 3 * votes[best[0]] >= 2 * probes and not any(lag % best[0] for lag in best):
-                return int(best[0])
+                # A partner may lie several steps ahead. The true predecessor is then the nearer.
+                given, found = (
+                    np.count_nonzero(newest != own[most - lag : -lag])
+                    for lag in (table.streams, best[0])
+                )
+                return 0 if test is _is_equal and 8 * given < 7 * found else int(best[0])
     return 0
 
 
