@@ -160,12 +160,12 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         :return: A batch nested like an item, of tensors shaped `(n, ...)` on `device`
         :raises ValueError: If the buffer is empty, or has no such field
         """
-        n, ring = whole_number("n", n, 0), self._ring
+        n, ring, table = whole_number("n", n, 0), self._ring, self._ring.table
         with self._store.lock:
-            count, chosen = ring.require_items(), ring.table.select(fields)
+            count, chosen = ring.require_items(), table.select(fields)
             if return_ids:
                 return self._read(ring.randint(count, n), chosen, return_ids)
-            return ring.table.read(Draw(ring.random.generator(), count, (n,)), chosen)
+            return chosen.nest(table.tensors(Draw(ring.random.generator(), count, (n,)), chosen))
 
     def sample_sequences(
         self,

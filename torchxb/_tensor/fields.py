@@ -1,6 +1,7 @@
 """How fields are named: their places in nested dicts, their partners, and selections of them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
@@ -18,17 +19,15 @@ class Selection:
         """Both are by column, `paths` in the item's order. `views` has dtypes that NumPy lacks."""
         self.columns = sorted(paths)
         self.tree = _tree([(path, self.columns.index(c)) for c, path in paths.items()])
-        self._views = [(at, views[c]) for at, c in enumerate(self.columns) if c in views]
+        self.views = [(at, views[c]) for at, c in enumerate(self.columns) if c in views]
+        # Arranges one value for each column in the nested dicts of an item.
+        self.nest: Callable[[Sequence[Any]], Any] = partial(_fill, self.tree)
 
     def typed(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         """Gives each column's tensor its true dtype, in the same list."""
-        for at, dtype in self._views:
+        for at, dtype in self.views:
             tensors[at] = tensors[at].view(dtype)
         return tensors
-
-    def nest(self, values: Sequence[Any]) -> Any:
-        """Arranges one value for each column in the nested dicts of an item."""
-        return _fill(self.tree, values)
 
 
 def name_of(path: Path) -> str:

@@ -1,5 +1,6 @@
 """Reads each field at its own offsets from an anchor, within the anchor's episode."""
 
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from torchxb._core.values import as_array
 from torchxb._tensor.fields import Fields, name_of, walk
 from torchxb._tensor.streams import Order
 from torchxb._tensor.table import Table
-from torchxb._tensor.windows import Boundaries, is_end
+from torchxb._tensor.windows import is_end
 from torchxb_kernels.interface import Refs
 
 _STEPS_A_LOOK = 256  # Far offsets are approached in stages, since most episodes end sooner.
@@ -37,32 +38,35 @@ class Around:
 
     def read(self, order: Order, anchors: Refs) -> tuple[Any, Any]:
         """Returns the batch around these rows, and the masks of where it repeats an edge."""
-        flat, stored = anchors.reshape(-1), len(order.stored)
-        wanted = np.concatenate([np.zeros(1, np.int64), *self._offsets], axis=None)
-        back = np.minimum(order.count_before(flat), min(-int(wanted.min()), stored))
-        forward = np.minimum(order.count_after(flat), wanted.max())
-        first = -_reach(flat, -1, back, order, self._boundaries)[:, None]
-        last = _reach(flat, 1, forward, order, self._boundaries)[:, None]
-        rows, is_pad = [], []
+        flat, rows, is_pad = anchors.reshape(-1), [], []
+        wanted = [0, *chain(*(offsets.reshape(-1).tolist() for offsets in self._offsets))]
+        first = -self._reach(order, flat, -1, -min(wanted)) if min(wanted) else 0
+        last = self._reach(order, flat, 1, max(wanted)) if max(wanted) else np.zeros_like(flat)
         for offsets in self._offsets:
-            steps = np.minimum(np.maximum(offsets, first), last)
-            shape = anchors.shape + offsets.shape
-            rows.append(order.shift(flat[:, None], steps).reshape(shape))
-            is_pad.append((steps != offsets).reshape(shape))
+            if not offsets.ndim and not offsets.item():
+                rows.append(anchors)
+                is_pad.append(np.zeros(anchors.shape, np.bool_))
+                continue
+            # The anchors are the last axis until the end, since NumPy is quickest along a long one.
+            column, shape = offsets.reshape(-1, 1), anchors.shape + offsets.shape
+            steps = np.minimum(np.maximum(column, first), last)
+            rows.append(order.shift(flat, steps).T.copy().reshape(shape))
+            is_pad.append((steps != column).T.copy().reshape(shape))
         batch, masks = self._table.gather(rows, self._chosen, is_pad)
         return batch, self._chosen.nest(masks)
 
-
-def _reach(anchors: Refs, sign: int, most: Refs, order: Order, boundaries: Boundaries) -> Refs:
-    """How many steps in one direction each anchor's episode goes on, up to `most`."""
-    reach, done = most.copy(), 0
-    while boundaries and len(going := np.flatnonzero(reach > done)):
-        limits = reach[going, None]
-        # Step `n` forward leaves the item at `n - 1`, and step `n` back enters the one at `-n`.
-        # Either is refused if that item ends an episode.
-        steps = np.arange(done, min(done + _STEPS_A_LOOK, limits.max()), dtype=np.int64) + 1
-        tried = np.minimum(steps, limits)
-        crossed = order.shift(anchors[going, None], tried - 1 if sign > 0 else -tried)
-        reach[going] = np.where(is_end(crossed, boundaries), tried - 1, limits).min(axis=1)
-        done += _STEPS_A_LOOK
-    return reach
+    def _reach(self, order: Order, anchors: Refs, sign: int, most: int) -> Refs:
+        """How many steps in one direction each anchor's episode goes on, up to `most`."""
+        stored = order.count_after(anchors) if sign > 0 else order.count_before(anchors)
+        most = min(most, len(order.stored))
+        reach = np.minimum(stored, most)
+        for done in range(0, most if self._boundaries else 0, _STEPS_A_LOOK):
+            if done and not (reach > done).any():
+                break
+            # Step `n` forward leaves the item at `n - 1`, and step `n` back enters the one at `-n`.
+            # Either is refused if that item ends an episode.
+            steps = np.arange(done, min(done + _STEPS_A_LOOK, most), dtype=np.int64)[:, None]
+            crossed = order.shift(anchors, sign * np.minimum(steps + (sign < 0), reach))
+            cut_at, cut = is_end(crossed, self._boundaries).nonzero()
+            np.minimum.at(reach, cut, done + cut_at)
+        return reach

@@ -174,7 +174,7 @@ class Ring:
 
     def clear(self) -> None:
         """Drops every item. The fields stay, and ids go on from where they are."""
-        fresh = {
+        fresh: dict[str, Any] = {
             "origin": self.ids.stop,
             "inserted": 0,
             "named_streams": None,

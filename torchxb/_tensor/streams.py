@@ -62,7 +62,8 @@ class Turns:
 
     def shift(self, rows: Refs, steps: Refs | int) -> Refs:
         """The rows of the items so many steps along the stream, which must be stored."""
-        return (rows + steps * self.stride) % self._capacity
+        shifted = rows + steps * self.stride
+        return shifted % self._capacity if self.stored.start else shifted
 
     def windows(self, starts: Refs, length: int) -> Refs:
         """The rows of a window for each of these positions that has one.
@@ -122,13 +123,17 @@ class StreamIndex:
         return counts
 
     def shift(self, rows: Refs, steps: Refs | int) -> Refs:
-        return self._rows[self._places[rows] + steps].astype(np.int64)
+        places: Array = self._places[rows] + steps
+        return self._rows[places].astype(np.int64)
 
     def windows(self, starts: Refs, length: int) -> Refs:
-        rows = starts % self._capacity
-        places = self._places.take(rows)
-        places = places[places + (length - 1) < self._end.take(self._streams.take(rows))]
-        return self._rows.take(places[:, None] + np.arange(length, dtype=np.int64)).astype(np.int64)
+        rows, size = starts % self._capacity, self._rows.itemsize
+        places = self._places.take(rows).astype(np.int64)
+        places = places[self._end.take(self._streams.take(rows)) - places >= length]
+        # This is `sliding_window_view`, whose checks would take longer than all the rest.
+        shape = len(self._rows) - length + 1, length
+        view: Array = np.ndarray(shape, self._rows.dtype, self._rows, strides=(size, size))
+        return view[places].astype(np.int64)
 
     def by_stream(self, first: int, end: int) -> Refs:
         return self._sorted(self._streams, first, end)[0]

@@ -130,7 +130,8 @@ class Table:
         columns = self.columns
         if len(chosen.columns) < len(columns):
             columns = [columns[c] for c in chosen.columns]
-        return self._finished(chosen, self.store.tensors(columns, self.device, [rows]))
+        tensors = self.store.tensors(columns, self.device, [rows])
+        return self._finished(chosen, tensors) if self.scales or chosen.views else tensors
 
     def gather(
         self, rows: Refs | list[Refs], chosen: Selection, extra: Sequence[Array]

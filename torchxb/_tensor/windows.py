@@ -29,7 +29,7 @@ def is_end(rows: Refs, boundaries: Boundaries) -> NDArray[np.bool_]:
     """Whether each item is the last of its episode."""
     ends = np.zeros(rows.shape, np.bool_)
     for flags in boundaries.values():
-        ends |= flags.reshape(-1)[rows] != 0
+        ends |= flags.take(rows) != 0
     return ends
 
 
@@ -54,7 +54,7 @@ class Windows:
         for draws in _DRAWS_A_WINDOW:
             tries = draws * (count - len(found)) + _SPARE_DRAWS
             tried = order.windows(starts.start + randint(len(starts), tries), length)
-            is_cut = is_end(tried[:, :-1], boundaries).any(axis=1)
+            is_cut = is_end(tried, boundaries)[:, :-1].any(axis=1)
             found = np.concatenate([found, tried[~is_cut]])[:count]
             if len(found) == count:
                 return found
