@@ -114,6 +114,36 @@ def sharded(results: Results) -> str:
     return markdown(["ms", "Plain arrays", "torchxb", "Round trip", "As fast"], rows)
 
 
+def streams(results: Results) -> str:
+    run = results["streams"]
+    memory, chunks, rewrite = run["autoreset_bytes"], run["action_chunks"], run["rewrite"]
+    sequences = {"MsPacman": run["image_sequences"]}
+    sequences |= {f"{int(size):,} vectors": t for size, t in run["small_sequences"].items()}
+    rows = [
+        ("Bytes an item, reset rows left out", memory["named"], "All rows kept", memory["kept"]),
+        ("The same without `stream=`", memory["unnamed"], "All rows kept", memory["kept"]),
+        *(
+            (f"`sample_sequences(16, 64)` of {name}, µs", t["named"], "Turns", t["turns"])
+            for name, t in sequences.items()
+        ),
+        (
+            "`sample_around`, 256 observations with 16 actions, µs",
+            *(chunks["sample_around"], "`sample` of the observations", chunks["sample"]),
+        ),
+        (
+            "Bytes an item after ten rewrites",
+            *(rewrite["rewritten_bytes"], "A fresh buffer", rewrite["fresh_bytes"]),
+        ),
+        (
+            "Rewriting an item, µs",
+            *(rewrite["microseconds"], "Adding it", rewrite["extend_microseconds"]),
+        ),
+        ("Writing latents back, µs", run["latents"]["auto"], "`plain`", run["latents"]["plain"]),
+    ]
+    cells = [[a, number(x), b, number(y), f"{x / y:.2f}"] for a, x, b, y in rows]
+    return markdown(["Measure", "Figure", "Beside", "Its figure", "Ratio"], cells)
+
+
 def cluster(results: Results) -> str:
     run = results["ray"]
     written, raw = run["bytes_written"]["extend(200)"], run["bytes"]["raw"]
