@@ -13,7 +13,11 @@ test: .venv/with-dev
 	$(BIN)/pytest $(QUICK)
 
 # Sanitizers, NEON under emulation, device compilers, Ray and the examples. .ci/run lists the tools.
+# PushT comes without its requirements, since its opencv-python would overwrite the headless one.
+PUSHT := gym-pusht==0.1.8 pygame==2.6.1 pymunk==6.11.1 shapely==2.2.0
+
 test-slow: .venv/with-dev
+	$(BIN)/pip install --quiet --no-deps $(PUSHT)
 	$(BIN)/pytest -q -m slow
 
 # The oldest NumPy, SB3 and codec libraries that pyproject.toml allows, in front of those in .venv.

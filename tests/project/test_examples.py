@@ -8,6 +8,7 @@ import pytest
 
 import offline_td3_bc
 import prioritized_dqn
+import pusht_chunks
 import tensor_dqn
 
 pytestmark = pytest.mark.slow
@@ -39,6 +40,13 @@ def test_prioritised_dqn_learns_cartpole():
 def test_td3_bc_does_better_than_its_dataset():
     dataset_score, agent_score = offline_td3_bc.train(None, "Pendulum-v1", 3_000, "cpu", 0)
     assert agent_score > dataset_score
+
+
+def test_the_script_solves_pusht_and_its_clone_learns_the_chunks():
+    pytest.importorskip("gym_pusht")
+    scripted, _, errors = pusht_chunks.train(3, 150, 1, "cpu")
+    assert scripted > 0.9
+    assert mean(errors[-10:]) < 0.7 * mean(errors[:10])
 
 
 def test_atari_actors_feed_one_learner():
