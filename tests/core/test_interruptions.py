@@ -316,6 +316,34 @@ def test_ctrl_c_keeps_a_full_tensor_buffer_in_order(item_bytes):
     assert outcomes == {(0, 1, 2, 3, 4), (2, 3, 4, 5, 6)}
 
 
+@pytest.mark.parametrize(
+    "act",
+    [
+        lambda buffer: buffer.extend(numbered_items([7, 8]), stream=1),
+        lambda buffer: buffer.update([4, 1], numbered_items([7, 8])),
+        lambda buffer: buffer.clear(),
+    ],
+    ids=["naming a stream", "update", "clear"],
+)
+def test_ctrl_c_leaves_a_tensor_buffer_as_it_was_or_as_it_would_be(act):
+    def make():
+        buffer = TensorBuffer(5, streams=2)
+        buffer.extend(numbered_items(range(6)))
+        return buffer
+
+    def state(buffer):
+        batch, _ = buffer.get_around(buffer.ids, {"obs": 0, "number": [0, 1]}, None)
+        return buffer.ids, str(batch["obs"][:, 0].tolist()), str(batch["number"].tolist())
+
+    after = make()
+    act(after)
+    assert set(map(state, each_interruption(make, act))) == {state(make()), state(after)}
+
+
+def numbered_items(numbers):
+    return {"obs": np.repeat(np.uint8(numbers)[:, None], 300, axis=1), "number": np.int64(numbers)}
+
+
 def test_ctrl_c_keeps_hers_episodes_apart():
     env = goal_env("points", n_envs=1)
     obs = env.reset()

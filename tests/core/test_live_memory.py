@@ -104,7 +104,6 @@ def test_both_back_ends_compact_to_the_same_bytes_and_go_on_sharing(codec):
     assert_same_bits(*states)
 
 
-@pytest.mark.filterwarnings("ignore:Each .obs. continues")
 @pytest.mark.parametrize("ahead", [1, 2, 3, 40])
 @pytest.mark.parametrize("stack", [1, 3])
 @pytest.mark.parametrize("chunk", [1, 300])

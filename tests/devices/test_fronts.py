@@ -106,6 +106,23 @@ def test_tensor_buffers_with_sequences_and_priorities(device, storage, codec):
     assert_arrives(*results, device)
 
 
+@both_storages
+def test_a_tensor_buffers_fields_and_offsets_follow_its_updates(device, storage):
+    frames = torch.from_numpy(sprite_stacks(13, (20, 20)))
+    items = {"obs": frames[:-1], "next_obs": frames[1:], "done": torch.arange(12) == 5}
+    results = []
+    for options in {"device": device, "storage": storage}, {}:
+        buffer, batches = torchxb.TensorBuffer(10, seed=0, **options), []
+        for _ in range(2):
+            buffer.extend(items)
+            batches.append(buffer.sample(3, ["next_obs"]))
+            buffer.update(buffer.ids[::3], {"obs": frames[:4]})
+            batches.append(buffer.sample_around(4, {"obs": [-1, 0], "next_obs": 2, "done": [0, 1]}))
+            buffer.clear()
+        results.append(batches)
+    assert_arrives(*results, device)
+
+
 def test_tensors_on_the_device_are_added_as_they_are(device):
     frames = torch.from_numpy(sprite_stacks(3, (20, 20))).float()
     buffer = torchxb.TensorBuffer(3)
