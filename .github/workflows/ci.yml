@@ -38,6 +38,7 @@ jobs:
           python-version: "3.11"
       - run: pip install --constraint constraints.txt --editable ".[dev]"
       - run: pytest -q -m "not slow"
+      - run: torchxb check
 
   wheels:
     strategy:

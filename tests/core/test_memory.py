@@ -15,6 +15,7 @@ import psutil
 import pytest
 from gymnasium import spaces
 
+from torchxb._delivery import outputs
 from torchxb._store.memory import free_bytes
 from torchxb.sb3 import ReplayBuffer, RolloutBuffer
 from toys import image_space, noise, sprite_stacks
@@ -272,3 +273,18 @@ def test_free_memory_heeds_control_groups(machine, tmp_path):
 
 def test_free_memory_without_proc(tmp_path):
     assert 0 < free_bytes(tmp_path) <= psutil.virtual_memory().total
+
+
+def test_the_output_pool_has_a_limit_and_forgets_a_large_batch(monkeypatch):
+    monkeypatch.setattr(outputs, "_MOST_POOL_BYTES", 5 << 20)
+    buffer = filled(sprite_stacks(4))
+    pool = buffer._store.outputs
+
+    def pooled():
+        return sum(len(block.memory) for block in pool._blocks)
+
+    kept = [buffer.sample(size) for size in (1000, 64, 64, 64)]
+    assert kept[1].observations.nbytes <= pooled() <= 5 << 20
+    for _ in range(outputs._REQUESTS_BEFORE_DROPPING):
+        buffer.sample(1)
+    assert pooled() == 0

@@ -1,6 +1,7 @@
 """What a user sees of a buffer during training: SB3's log, and ranges in torch's profiler."""
 
 import csv
+import runpy
 import threading
 from collections import Counter
 
@@ -117,3 +118,10 @@ def test_a_range_in_one_thread_does_not_hide_anothers():
 
     _ranges.ADD.around(look_from_another_thread)
     assert seen == [True, False]
+
+
+def test_a_torch_that_renames_the_profilers_flag_still_gets_ranges(monkeypatch):
+    monkeypatch.delattr(torch.autograd.profiler, "_is_profiler_enabled")
+    module = runpy.run_path(_ranges.__file__)
+    assert module["profiler"]._is_profiler_enabled
+    assert module["ADD"].around(sum, [1, 2]) == 3

@@ -14,6 +14,7 @@ from torchxb._cli.terminal import CommandError, output_path, table, times
 from torchxb._core.backends import DEVICE_BACKENDS
 from torchxb._delivery.device import choice
 
+_ROUNDS = 40
 _TIMED_SCENES = "grey", "filmed colour"
 _SLOW_BACKENDS = "numpy", "torch"  # These get a shorter proof, and are not timed.
 
@@ -82,7 +83,7 @@ def _time(setups: list[Setup], device: torch.device) -> dict[str, Any]:
     speed = {}
     for scene in _TIMED_SCENES:
         rows = [[f"Microseconds, {scene}", "", "ready", "host", "copy", "kernel", "beside SB3"]]
-        results = time_scene(scene, setups, device, rounds=40)
+        results = time_scene(scene, setups, device, _ROUNDS)
         for call, by_buffer in results.items():
             for name, figures in by_buffer.items():
                 cells = ["" if us is None else f"{us:,.0f}" for us in figures]

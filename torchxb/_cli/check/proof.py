@@ -39,10 +39,10 @@ def wrong_bytes(setup: Setup, scene: str, device: torch.device, laps: int) -> in
     wrong = 0
     for batch in batches:
         step = batch["step"].cpu().numpy()
-        wrong += np.count_nonzero((step < 0) | (step >= FRAMES))
+        wrong += int(np.sum((step < 0) | (step >= FRAMES)))
         for name, ahead in ("obs", 0), ("next_obs", 1):
-            wrong += np.count_nonzero(batch[name].cpu().numpy() != film[(step + ahead) % FRAMES])
-    return int(wrong)
+            wrong += int(np.sum(batch[name].cpu().numpy() != film[(step + ahead) % FRAMES]))
+    return wrong
 
 
 def _streams(device: torch.device) -> Iterator[AbstractContextManager[Any]]:

@@ -32,7 +32,7 @@ def _camera(rng: np.random.Generator) -> Array:
     """Smooth light that drifts, with a sensor's noise."""
     time, channel, row, column = np.ogrid[:FRAMES, :3, :84, :84]
     light = 128 + 60 * np.sin(row / 17 + channel) + 50 * np.cos((column + time) / 23)
-    return (light + rng.integers(3, size=light.shape)).astype(np.uint8)
+    return np.asarray(light + rng.integers(3, size=light.shape)).astype(np.uint8)
 
 
 # Each scene's frames with their channels first, how many make a stack, and where the channels go.

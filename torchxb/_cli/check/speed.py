@@ -35,15 +35,20 @@ def time_scene(
 ) -> dict[str, dict[str, Times]]:
     """By call, and then by buffer with SB3's first."""
     film = observations(scene)
-    shapes: Any = spaces.Box(0, 255, film.shape[1:], np.uint8), spaces.Discrete(4)
-    replays = {"SB3": buffers.ReplayBuffer(_ENVS * _REPLAY_STEPS, *shapes, device, _ENVS)}
-    rollouts = {"SB3": buffers.RolloutBuffer(_ROLLOUT_STEPS, *shapes, device, n_envs=_ENVS)}
+    shared: dict[str, Any] = {
+        "observation_space": spaces.Box(0, 255, film.shape[1:], np.uint8),
+        "action_space": spaces.Discrete(4),
+        "device": device,
+        "n_envs": _ENVS,
+    }
+    replays = {"SB3": buffers.ReplayBuffer(_ENVS * _REPLAY_STEPS, **shared)}
+    rollouts = {"SB3": buffers.RolloutBuffer(_ROLLOUT_STEPS, **shared)}
     for setup in setups:
-        options = setup.options(device) | {"n_envs": _ENVS}
-        replays[str(setup)] = replay = sb3.ReplayBuffer(_ENVS * _REPLAY_STEPS, *shapes, **options)
+        options = shared | setup.options(device)
+        replays[str(setup)] = replay = sb3.ReplayBuffer(_ENVS * _REPLAY_STEPS, **options)
         setup.apply(replay._store, device)
         if setup.way in ("", "decoded", "resident"):  # A rollout is always resident if it can be.
-            rollouts[str(setup)] = sb3.RolloutBuffer(_ROLLOUT_STEPS, *shapes, **options)
+            rollouts[str(setup)] = sb3.RolloutBuffer(_ROLLOUT_STEPS, **options)
     zeros, values = np.zeros(_ENVS, np.float32), torch.zeros(_ENVS)
     for step in range(_REPLAY_STEPS):
         at = step + np.arange(_ENVS) * (FRAMES // _ENVS)
@@ -52,7 +57,7 @@ def time_scene(
             buffer.add(obs, next_obs, zeros, zeros, zeros, [{}] * _ENVS)
         for rollout in rollouts.values() if step < _ROLLOUT_STEPS else ():
             rollout.add(obs, zeros, zeros, zeros, values, values)
-    calls = {
+    calls: dict[str, Mapping[str, Callable[[], Any]]] = {
         **{
             f"sample({n})": {name: partial(b.sample, n) for name, b in replays.items()}
             for n in (32, 256)
