@@ -125,6 +125,24 @@ def sampler():
     return sampler
 
 
+def prioritized():
+    buffer = replay(sb3.PrioritizedReplayBuffer, alpha=1, beta=0.5, n_steps=2, gamma=0.5)
+    buffer.update_priorities([4, 9, 15], [0.0, 4.0, 0.5])
+    return buffer
+
+
+def storage():
+    from tensordict import TensorDict
+
+    from torchxb.torchrl import CompressedStorage
+
+    obs = torch.from_numpy(np.stack([stacks(step) for step in range(6)]))
+    fields = {"obs": obs[:-1], "next": {"obs": obs[1:]}, "value": torch.arange(10).view(5, 2)}
+    storage = CompressedStorage(12, ndim=2)
+    storage.set(range(5), TensorDict(fields, [5, 2], names=[None, "env"]))
+    return storage
+
+
 MAKERS = {
     "tensor": tensor_buffer,
     "priorities": sampler,
@@ -133,6 +151,7 @@ MAKERS = {
     "her": lambda: replay(
         sb3.HerReplayBuffer, spaces.Dict(dict.fromkeys(goals(0), PICTURE)), goals, None
     ),
+    "prioritized": prioritized,
     "compat": lambda: replay(compat.CompressedReplayBuffer, output_dtype="float"),
     "rollout": rollout,  # has no `save`
 }
@@ -153,6 +172,7 @@ def write_folder(folder):
     named_streams().save(folder / "streams.zip")
     picture_buffer().save(folder / "pictures.zip")
     (folder / "pictures.pkl").write_bytes(pickle.dumps(picture_buffer()))
+    storage().dumps(folder / "torchrl")
     with local_ray():
         from torchxb.ray import ShardedBuffer
 

@@ -9,7 +9,7 @@ import pytest
 import shards
 from items import assert_same_items, pick
 from oracle import assert_same_bits, assert_same_contents, assert_same_draws
-from samples import HERE, MAKERS, WithCosts, items, named_streams, pictures, replay
+from samples import HERE, MAKERS, WithCosts, items, named_streams, pictures, replay, storage
 from stored import chains
 from torchxb import TensorBuffer
 from torchxb._io.archive import FORMAT_VERSION
@@ -86,6 +86,25 @@ def test_a_replay_buffer(opened, name):
     assert (old.observation_space, old.action_space) == (new.observation_space, new.action_space)
     assert_same_contents(old, new)
     assert_same_draws(old, new)
+
+
+def test_a_prioritized_replay_buffer(folder, opened):
+    if folder.name == "1":
+        pytest.skip("it is new in version 2")
+    old, new = opened("prioritized")
+    assert_same_contents(old, new)
+    assert_same_draws(old, new)
+
+
+def test_a_torchrl_storage(folder):
+    pytest.importorskip("torchrl")
+    if folder.name == "1":
+        pytest.skip("it is new in version 2")
+    new = storage()
+    old = type(new)(12, ndim=2)
+    old.loads(folder / "torchrl")
+    assert (old[:].batch_size, old[:].names) == ((5, 2), [None, "env"])
+    assert (old[:] == new[:]).all()
 
 
 def test_a_subclass(folder):

@@ -17,7 +17,7 @@ LAYERS = [
     ["torchxb._io"],
     ["torchxb._tensor"],
     ["torchxb"],  # The package's own __init__.py.
-    ["torchxb.sb3", "torchxb.ray"],
+    ["torchxb.sb3", "torchxb.ray", "torchxb.torchrl"],
     ["torchxb.compat", "torchxb._cli"],
     ["torchxb.__main__"],
 ]

@@ -1,7 +1,7 @@
 """Every public class and function explains its arguments and its result, and its examples run."""
 
 import doctest
-import importlib
+import importlib.util
 import inspect
 import re
 
@@ -11,6 +11,7 @@ import shards
 
 ray = shards.ray
 MODULES = "torchxb", "torchxb.compat", "torchxb.sb3", "torchxb.sb3.contrib"
+MODULES += ("torchxb.torchrl",) if importlib.util.find_spec("torchrl") else ()
 
 
 def exported(module):

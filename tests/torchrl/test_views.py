@@ -1,0 +1,105 @@
+"""`storage[:]` acts as the view that it is in TorchRL's own storages."""
+
+import copy
+import pickle
+
+import numpy as np
+import pytest
+import torch
+
+from torchxb._store.store import Store
+from trajectories import Pair, rollout
+
+
+@pytest.fixture(params=[1, 2], ids=["ndim=1", "ndim=2"])
+def pair(request):
+    pair, steps = Pair(60, request.param), rollout(steps=12)
+    pair.extend(steps if request.param == 2 else steps.reshape(-1))
+    return pair
+
+
+READS = [
+    lambda x: x + 1,
+    lambda x: x[2],
+    lambda x: x[-3:, 1],
+    lambda x: x[..., 2:5].float().mean(-1),
+    lambda x: x[torch.tensor([4, 1])],
+    lambda x: x[:, torch.tensor([1, 0])],
+    lambda x: x[x > 100],
+    lambda x: x[torch.arange(len(x)) % 2 == 0],
+    lambda x: x.flatten(0, 1)[5],
+    lambda x: x.transpose(0, 1).reshape(-1, 16),
+    lambda x: x.transpose(-1, 0)[3],
+    lambda x: x[None].expand(2, *x.shape).sum(0),
+    lambda x: x.unbind(0)[3],
+    lambda x: x.split(5)[1],
+    lambda x: x.split([1, 15], -1)[1],
+    lambda x: torch.cat([x, x]),
+    lambda x: x.to("cpu", torch.int32),
+    lambda x: torch.from_numpy(x.cpu().numpy()),
+    lambda x: torch.from_numpy(np.asarray(x)),
+    lambda x: torch.tensor(x[0].tolist()),
+    lambda x: torch.from_dlpack(x),
+    lambda x: pickle.loads(pickle.dumps(x)),
+    copy.deepcopy,
+]
+
+
+@pytest.mark.parametrize("in_inference_mode", [False, True])
+def test_reading_a_compressed_tensor(pair, in_inference_mode):
+    with torch.inference_mode(in_inference_mode):
+        for read in READS:
+            pair.both(lambda buffer, read=read: read(buffer.storage[:]["pixels"]))
+
+
+@pytest.mark.parametrize("key", ["pixels", ("next", "pixels"), "action"], ids=str)
+def test_changes_in_place_reach_the_storage(pair, key):
+    def change(buffer):
+        stored = buffer.storage[:][key]
+        stored[1] = 7
+        stored[2:4].add_(stored[5:7])
+        stored[torch.tensor([8, 6])] = stored[:2].clone()
+        stored[9:, ..., None][..., :1, :].zero_()
+        stored[stored == 7] = 9
+        torch.add(stored[0], 1, out=stored[4])
+
+    pair.both(change)
+    pair.check()
+
+
+def test_the_buffers_own_ways_to_write(pair):
+    new = pair.theirs.storage[:].clone().apply(lambda x: x.flip(0))
+    pair.both(lambda buffer: buffer.set_("pixels", new["pixels"]) and None)
+    pair.both(lambda buffer: buffer.set_at_(("next", "pixels"), new["pixels"][:2], [3, 5]) and None)
+    pair.check()
+    pair.both(lambda buffer: buffer.update_(new) and None)
+    pair.check()
+
+
+def test_a_slice_follows_later_writes_and_a_gather_does_not(pair):
+    rows = (torch.tensor([0, 1]),) * pair.ours.storage.ndim
+    taken = [(b.storage[:2], b.storage[rows]) for b in (pair.ours, pair.theirs)]
+    pair.both(lambda buffer: buffer.storage.__setitem__(slice(0, 2), buffer.storage[7:9].clone()))
+    for ours, theirs in zip(*taken, strict=True):
+        assert torch.equal(ours["pixels"], theirs["pixels"])
+    taken[0][1]["pixels"].zero_()
+    assert not taken[0][1]["pixels"].any()
+    pair.check()
+
+
+def test_only_the_rows_that_are_used_are_decoded(pair, monkeypatch):
+    counts, real = [], Store.tensors
+    monkeypatch.setattr(Store, "tensors", lambda *a: counts.append(len(a[3][0])) or real(*a))
+    pixels = pair.ours[:].reshape(-1)["pixels"] if pair.ours.storage.ndim == 1 else None
+    pixels = pair.ours.storage.flatten()[:]["pixels"] if pixels is None else pixels
+    assert "shape=(36, 4, 16, 16)" in repr(pixels)
+    assert "pixels" in repr(pair.ours)
+    pixels[3:9][1:].sum()
+    pixels[[4, 2]]
+    next(iter(pixels)).sum()
+    assert counts == [5, 2, 1]
+
+
+def test_a_view_cannot_be_reshaped_in_place(pair):
+    with pytest.raises(TypeError, match=r"clone\(\) it first"):
+        pair.ours["pixels"].unsqueeze_(0)

@@ -1,0 +1,332 @@
+"""TorchRL's storage interface, on compressed contents."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import asdict
+from functools import cached_property
+from multiprocessing.context import get_spawning_popen
+from pathlib import Path
+from typing import Any, Unpack
+
+import numpy as np
+import torch
+from tensordict import is_tensor_collection
+from torch.utils._pytree import tree_map, tree_map_only
+from torchrl.data import StorageCheckpointerBase, TensorStorage
+
+from torchxb._core.options import Options, OptionValues
+from torchxb._core.stats import Stats
+from torchxb._core.values import whole_number
+from torchxb._io import archive, snapshot
+from torchxb._io.archive import FilePath, refusing_damage
+from torchxb._store.store import Store, StoreOwner
+from torchxb.torchrl._containers import tensors_of
+from torchxb.torchrl._contents import Contents
+
+_KIND, _FILE = "CompressedStorage", "storage.zip"
+_MOST_STEPS = 2**31 - 1  # TorchRL counts them in 32 bits.
+
+
+class _Checkpointer(StorageCheckpointerBase):  # type: ignore[misc]
+    """What `dumps` and `loads` call. The folder holds one file in torchxb's format."""
+
+    def dumps(self, storage: "CompressedStorage", path: FilePath) -> None:
+        folder = Path(path).expanduser()
+        folder.mkdir(exist_ok=True)
+        with storage._store.lock:
+            archive.write(folder / _FILE, storage._state(for_file=True))
+
+    def loads(self, storage: "CompressedStorage", path: FilePath) -> None:
+        storage._restore(snapshot.read_file(Path(path) / _FILE, _KIND))
+
+    def register_save_hook(self, hook: Any) -> None:
+        raise TypeError("a CompressedStorage is saved as it is, so it takes no hooks")
+
+    register_load_hook = register_save_hook
+
+
+class CompressedStorage(StoreOwner, TensorStorage):  # type: ignore[misc]
+    """Goes where TorchRL's `LazyTensorStorage` does, and gives the same batches from the same seed.
+
+    :param max_size: The capacity in steps, over all of the storage's axes
+    :param device: Where samples go, or `auto` for the device of the first data
+    :param ndim: How many leading axes of the data are the storage's, as in `LazyTensorStorage`
+    :param options: Keyword options, such as `codec` and `max_bytes`. Keys are joined by "/"
+    :raises ValueError: If a size or an option is impossible
+    :raises BackendUnavailableError: If `backend` cannot run here
+
+    >>> import torch
+    >>> from tensordict import TensorDict
+    >>> from torchrl.data import TensorDictReplayBuffer
+    >>> from torchxb.torchrl import CompressedStorage
+    >>> buffer = TensorDictReplayBuffer(storage=CompressedStorage(1_000_000), batch_size=32)
+    >>> _ = buffer.extend(TensorDict(pixels=torch.ones(100, 4, 84, 84).byte(), batch_size=[100]))
+    >>> buffer.sample()["pixels"].shape
+    torch.Size([32, 4, 84, 84])
+    """
+
+    __module__ = "torchxb.torchrl"
+    _default_checkpointer = _Checkpointer
+    shared_init = False
+
+    device: Any
+    max_size: int
+    initialized: bool
+    _len: int
+
+    def __init__(
+        self,
+        max_size: float,
+        *,
+        device: torch.device | str = "cpu",
+        ndim: int = 1,
+        **options: Unpack[OptionValues],
+    ) -> None:
+        is_whole = isinstance(max_size, float) and max_size.is_integer()  # People write 1e6.
+        max_size = whole_number("max_size", int(max_size) if is_whole else max_size, 1, _MOST_STEPS)
+        ndim = whole_number("ndim", ndim, 1)
+        super().__init__(None, max_size, device=device, ndim=ndim)
+        known = None if self.device == "auto" else self.device
+        store = Store(Options(**options), known)
+        self._contents = Contents(store, (max_size,), known or torch.device("cpu"))
+        self._names: list[str | None] = []  # of the batch axes after the first, if any has one
+        self._owner, self._revision = os.getpid(), 0
+        del self._storage
+
+    @property
+    def _store(self) -> Store:  # type: ignore[override]
+        return self._contents.table.store
+
+    @cached_property
+    def _storage(self) -> Any:
+        """What TorchRL's samplers take for the whole uncompressed storage."""
+        return self._named(self._contents.view(), 1) if self.initialized else None
+
+    @property
+    def _total_shape(self) -> torch.Size | None:
+        return self._contents.shape[: self.ndim] if self.initialized else None
+
+    def stats(self) -> Stats:
+        """Measures the storage.
+
+        :return: Its size now and when full, and each field's codec and back end
+        """
+        with self._store.lock:
+            steps = len(self) * self._contents.shape[self.ndim :].numel()
+            return self._contents.table.stats(steps)
+
+    def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
+        """Writes at any index. If it raises, the stored steps and the length are as they were.
+
+        :param cursor: An integer, a slice, integers, a mask, or a tuple of these for each axis
+        :param data: A TensorDict, a tensorclass, a tensor, or dicts or tuples of tensors. A list
+            holds one of these for each index
+        :param set_cursor: Whether these are new steps, as from a writer, which add to the length
+        :raises ValueError: If a tensor has the wrong shape, or values that its field cannot hold
+        :raises TypeError: If the data holds anything but tensors
+        :raises MemoryError: If the steps would pass `max_bytes`
+        :raises RuntimeError: If another process made the storage
+        """
+        self._require_owner()
+        if isinstance(data, list):
+            data = _stacked(data)
+        with self._store.lock:
+            contents = self._contents if self.initialized else self._first_contents(cursor, data)
+            rows, known = contents.grid[_on_host(cursor)], len(contents.columns)
+            batch_axes = data.batch_dims if is_tensor_collection(data) else rows.ndim
+            try:
+                contents.write(rows, data, batch_axes)
+            finally:
+                if len(contents.columns) != known:
+                    self.__dict__.pop("_storage", None)
+            if not self.initialized:
+                self._initialize(contents, data, batch_axes)
+            if set_cursor:
+                self._set_last_cursor(cursor)
+                self._get_new_len(data, cursor)
+            self._bump_mutation_revision()
+
+    def _first_contents(self, cursor: Any, data: Any) -> Contents:
+        if isinstance(cursor, tuple):
+            raise ValueError("the first write fixes the storage's shape: index only its first axis")
+        first = next((tensor for _, tensor in tensors_of(data)), None)
+        if first is None:
+            raise ValueError("there is no tensor in the data")
+        axes = 1 if isinstance(cursor, slice) else torch.as_tensor(cursor).ndim
+        batch = data.batch_size if is_tensor_collection(data) else first.shape
+        inner = batch[axes : None if is_tensor_collection(data) else axes + self.ndim - 1]
+        if len(batch) < axes or len(inner) < self.ndim - 1 or not inner.numel():
+            raise ValueError(
+                f"with ndim={self.ndim} this write needs {axes + self.ndim - 1} batch axes, none "
+                f"of them empty, and the data has {tuple(batch)}"
+            )
+        length = -(-self.max_size // inner[: self.ndim - 1].numel())
+        device = first.device if self.device == "auto" else self.device
+        return Contents(self._store, (length, *inner), device)
+
+    def _initialize(self, contents: Contents, data: Any, batch_axes: int) -> None:
+        names = data.names if is_tensor_collection(data) else []
+        names = names[batch_axes - len(contents.shape) + 1 :]
+        self._adopt(contents, names if any(names) else [])
+
+    def _adopt(self, contents: Contents, names: list[str | None]) -> None:
+        self._contents, self._names = contents, names
+        self.initialized = contents.table.schema is not None
+        if self.initialized:
+            self.device, self.max_size = contents.table.device, contents.shape[: self.ndim].numel()
+        self.__dict__.pop("_storage", None)
+
+    def get(self, index: Any) -> Any:
+        """Reads at any index.
+
+        :param index: An integer, a slice, integers, a mask, a tuple of these, or a key
+        :return: The steps, on `device`. Slices and keys give a view, which decodes nothing until
+            a compressed tensor in it is used, and stores in-place changes
+        :raises RuntimeError: If nothing has been written yet
+        :raises IndexError: If the index lies beyond the stored steps
+        """
+        self._require_readable()
+        parts = index if isinstance(index, tuple) else (index,)
+        with self._store.lock:
+            if all(isinstance(part, (slice, str)) for part in parts):
+                view = super().get(index)
+                return view.copy() if view is self._storage and hasattr(view, "copy") else view
+            return self._named(self._contents.read(self._rows(index)), len(parts))
+
+    def __getitem__(self, index: Any) -> Any:
+        # Slice samplers index with a tuple of tensors to read the flags of the steps that they
+        # chose, and the buffer then calls `get` for the batch. Only that should decode.
+        if type(index) is tuple and all(isinstance(part, torch.Tensor) for part in index):
+            self._require_readable()
+            with self._store.lock:
+                return self._named(self._contents.read_small_fields(self._rows(index)), len(index))
+        return self.get(index)
+
+    def _rows(self, index: Any) -> torch.Tensor:
+        return self._contents.grid[: self._len_along_dim0][_on_host(index)]
+
+    def _named(self, data: Any, indexed_axes: int) -> Any:
+        """Gives the batch axes that an index has left alone their names."""
+        names = self._names[indexed_axes - 1 :]
+        if any(names) and data.batch_dims >= len(names):
+            data.names = [None] * (data.batch_dims - len(names)) + names
+        return data
+
+    def _empty(self) -> None:
+        self._require_owner()
+        with self._store.lock:
+            super()._empty()
+            self._contents.clear()
+            self.__dict__.pop("_storage", None)
+
+    # TorchRL shares a storage's length between processes. The frames are not shared, so another
+    # process may only read them, and only for as long as its copy is current.
+
+    def _bump_mutation_revision(self) -> None:
+        super()._bump_mutation_revision()
+        self._revision = self._mutation_revision
+
+    def _require_owner(self) -> None:
+        if self._owner != os.getpid():
+            raise RuntimeError(
+                "a CompressedStorage is written only by the process that made it: have workers "
+                "return their batches, and call extend() there"
+            )
+
+    def _require_readable(self) -> None:
+        if not self.initialized:
+            raise RuntimeError("Cannot get elements out of a non-initialized storage.")
+        if self._owner != os.getpid() and self._revision != self._mutation_revision:
+            raise RuntimeError(
+                "this process has a copy of a CompressedStorage that has since been written to: "
+                "sample in the process that made it, where prefetch= gives threads"
+            )
+
+    def _share_memory_(self) -> None:
+        """Workers read a copy."""
+
+    def _fork_safe(self) -> bool:
+        return True
+
+    def state_dict(self) -> dict[str, Any]:
+        """A snapshot, still compressed, which `torch.save` writes and `torch.load` reads safely.
+
+        :return: Plain values and tensors
+        """
+        with self._store.lock:
+            state = self._state(for_file=False)
+        return dict(tree_map_only(np.ndarray, torch.tensor, state))
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Replaces the contents.
+
+        :param state_dict: What `state_dict` returned, for the same `max_size` and `ndim`
+        :raises FormatError: If it is damaged
+        :raises ValueError: If it is of a storage of another size
+        """
+        arrays = tree_map_only(torch.Tensor, lambda t: t.numpy(force=True).copy(), state_dict)
+        self._restore(dict(arrays))
+
+    def _state(self, for_file: bool) -> dict[str, Any]:
+        return self._contents.state(for_file) | {
+            "kind": _KIND,
+            "ndim": self.ndim,
+            "names": self._names,
+            "length": len(self),
+            "cursor": self._last_cursor_index,
+        }
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        """The records keep their codec. The other options stay this storage's."""
+        self._require_owner()
+        with refusing_damage():
+            options = asdict(self._store.options) | {"codec": state["options"]["codec"]}
+        contents = Contents.from_state(state | {"options": options}, self._contents.table.device)
+        with refusing_damage():
+            ndim, names = whole_number("ndim", state["ndim"], 1), list(state["names"])
+            shape, cursor = contents.shape[:ndim], state["cursor"]
+            most = 0 if contents.table.schema is None else shape.numel()
+            length = whole_number("length", state["length"], 0, most)
+            if cursor is not None:
+                whole_number("cursor", cursor, 0, shape[0] - 1)
+            if len(names) not in (0, len(contents.shape) - 1) or (most and len(shape) < ndim):
+                raise ValueError("its axes do not fit its shape")
+        if ndim != self.ndim or shape[0] != -(-self.max_size // shape[1:].numel()):
+            raise ValueError(
+                f"the saved storage has max_size={shape.numel()} and ndim={ndim}, and this one has "
+                f"max_size={self.max_size} and ndim={self.ndim}"
+            )
+        with self._store.lock:
+            self._adopt(contents, names)
+            self._len = length
+            self._set_last_cursor(cursor)
+            self._bump_mutation_revision()
+
+    def __getstate__(self) -> dict[str, Any]:
+        with self._store.lock:
+            state: dict[str, Any] = super().__getstate__()
+            state["_contents"] = self._contents.state(for_file=False), self._contents.table.device
+        state.pop("_storage", None)
+        if type(self.checkpointer) is _Checkpointer:  # A pickle names no private class.
+            state["_checkpointer"] = None
+        if get_spawning_popen() is None:  # The copy has a length of its own, so it may be written.
+            state["_owner"] = None
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._contents = Contents.from_state(*state["_contents"])
+        self.checkpointer = state["_checkpointer"]
+        self._owner = self._owner or os.getpid()
+
+
+def _on_host(index: Any) -> Any:
+    if isinstance(index, torch.Tensor):
+        return index.cpu()
+    return tuple(map(_on_host, index)) if isinstance(index, tuple) else index
+
+
+def _stacked(items: list[Any]) -> Any:
+    if items and is_tensor_collection(items[0]):
+        return torch.stack(items)
+    return tree_map(lambda *tensors: torch.stack(tensors), *items)

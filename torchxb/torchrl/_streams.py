@@ -1,0 +1,87 @@
+"""Finds which steps continue which, however a collector has laid its environments out.
+
+The encoder shares an observation's frames with the one before it in its stream. A wrong stream only
+costs memory, since frames are shared only after their bytes have been compared.
+"""
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+
+import numpy as np
+from zlib_ng.zlib_ng import crc32
+
+from torchxb._tensor.fields import Path
+from torchxb._tensor.schema import Schema
+from torchxb_kernels.interface import Array, Refs
+
+_TRAJECTORY, _EPISODE, _DONE = ("collector", "traj_ids"), ("episode",), ("next", "done")
+_LEAST_PAIR_BYTES = 256  # Smaller fields are stored plain, and may repeat by chance.
+
+
+class Streams:
+    """Gives each unfinished trajectory one of at most `limit` stream numbers."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.used = 0
+        self._open: dict[Hashable, int] = {}  # by the key of the next step; the stalest is first
+        self._free: list[int] = []
+
+    def assign(
+        self, values: Mapping[Path, Array], pair: tuple[Path, Path] | None, lanes: Refs
+    ) -> Refs:
+        """A stream for each step, from the best evidence that there is.
+
+        That is a collector's trajectory ids; else a `pair` of fields, of which a step's first
+        repeats the second of the step before; else episode numbers; else the `lanes`.
+        """
+        count = len(lanes)
+        keys: Sequence[Hashable] | None = _scalars(values.get(_TRAJECTORY), count)
+        next_keys = keys
+        if keys is None and pair and pair[0] in values and pair[1] in values:
+            keys, next_keys = _fingerprints(values[pair[0]], values[pair[1]])
+        if keys is None or next_keys is None:
+            keys = next_keys = _scalars(values.get(_EPISODE), count) or lanes.tolist()
+        ends = _scalars(values.get(_DONE), count) or [False] * count
+        streams = []
+        for key, next_key, is_end in zip(keys, next_keys, ends, strict=True):
+            stream = self._open.pop(key, None)
+            if stream is None:
+                stream = self._unused()
+            # Two environments in the same state have one key, and the first of them keeps it.
+            if is_end or self._open.setdefault(next_key, stream) != stream:
+                self._free.append(stream)
+            streams.append(stream)
+        return np.array(streams, np.int64)
+
+    def _unused(self) -> int:
+        if self._free:
+            return self._free.pop()
+        if self.used < self.limit:
+            self.used += 1
+            return self.used - 1
+        return self._open.pop(next(iter(self._open))) if self._open else 0
+
+
+def largest_pair(schema: Schema) -> tuple[Path, Path] | None:
+    """The paths of the largest field that has a `next` partner, and of that partner."""
+    pairs = {}
+    for first, second in (group for group in schema.groups if len(group) == 2):
+        leaf = schema.leaves[first]
+        pairs[math.prod(leaf.shape) * leaf.dtype.itemsize] = leaf.path, schema.leaves[second].path
+    return pairs[max(pairs)] if max(pairs, default=0) >= _LEAST_PAIR_BYTES else None
+
+
+def _scalars(array: Array | None, count: int) -> list[int] | None:
+    """The values of a field, if it is there and has one for each step."""
+    return None if array is None or array.size != count else array.ravel().tolist()
+
+
+def _fingerprints(first: Array, second: Array) -> tuple[list[int], list[int]]:
+    """A checksum of each step's two observations, read in the order that they lie in memory."""
+    axes = 0, *sorted(range(1, first.ndim), key=lambda axis: -first.strides[axis])
+    keys, next_keys = (
+        [crc32(np.ascontiguousarray(item).view(np.uint8).data) for item in array.transpose(axes)]
+        for array in (first, second)
+    )
+    return keys, next_keys
