@@ -161,17 +161,23 @@ def noisy_stacks(count):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "make",
-    [noisy_stacks, lambda count: {"latent": torch.randn(count, 512)}],
-    ids=["stacks", "latents"],
+    ("make", "updated"),
+    [
+        (noisy_stacks, [["obs", "next_obs"]]),
+        (noisy_stacks, [["obs"], ["next_obs"]]),
+        (lambda count: {"obs": noisy_stacks(count)["obs"]}, [["obs"]]),
+        (lambda count: {"latent": torch.randn(count, 512)}, [["latent"]]),
+    ],
+    ids=["pairs", "partners apart", "stacks", "latents"],
 )
-def test_memory_follows_the_content_through_ten_random_rewrites(make):
-    buffer, fresh = TensorBuffer(5000), TensorBuffer(5000)
-    buffer.extend(make(5000))
+def test_memory_follows_the_content_through_ten_random_rewrites(make, updated):
+    buffer, fresh = TensorBuffer(2500), TensorBuffer(2500)
+    buffer.extend(make(2500))
     for _ in range(10):
-        data = make(5000)
-        for ids in torch.randperm(5000).split(100):
-            buffer.update(ids, pick(data, ids))
+        data = make(2500)
+        for names in updated:
+            for ids in torch.randperm(2500).split(100):
+                buffer.update(ids, {name: data[name][ids] for name in names})
     fresh.extend(data)
     assert_same_items(buffer[:], data)
     assert buffer.stats().held_bytes < 2 * fresh.stats().held_bytes

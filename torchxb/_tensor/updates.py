@@ -3,12 +3,13 @@
 Note [Rewritten frames]
 An item that is rewritten on its own shares no frames with its neighbours, and starts from a new
 key, so it can take ten times the bytes that it would in order. The store reclaims dead records, but
-these are live. So for each byte that updates take beyond the usual, a sweep encodes a few bytes'
-worth of the field again, oldest item first and round and round. The excess that can build up
-between two of its passes is then a fraction of the field. A field that gains nothing from order,
-such as a latent state, has next to no excess and is hardly swept.
+these are live. So for each byte that updates write, a sweep encodes a few bytes' worth of the field
+again, oldest item first and round and round. What updates can write between two of its passes is
+then a fraction of the field. A field that gains nothing from order, such as a latent state, is
+swept only enough to notice if that changes.
 """
 
+import math
 from collections.abc import Mapping
 from contextlib import suppress
 
@@ -18,8 +19,8 @@ from torchxb._core.array import CompressedArray
 from torchxb._tensor.ring import Ring, Sweep
 from torchxb_kernels.interface import Array, Refs
 
-_BYTES_SWEPT_A_BYTE = 6
-_LEAST_SHARE_OWED = 1 / 64  # This much is swept in any case, which notices a change of content.
+_BYTES_SWEPT_A_BYTE = 5  # This leaves MsPacman at about 1.5 times its fresh size.
+_BYTES_SWEPT_IN_VAIN = 1 / 16  # the same for a field that gains nothing from order
 _FREE_BYTES = 1 << 20  # Nothing is swept until this much is owed.
 _STEPS_A_RUN = 128  # Each stream starts a run of the sweep with a key and a whole stack.
 _MOST_RUN_BYTES = 1 << 26  # decoded
@@ -69,8 +70,8 @@ def _bytes_encoded(ring: Ring, group: list[int]) -> int:
 def _sweep(ring: Ring, group: list[int], written: int, items: int) -> None:
     """Follows an update of `items` that took `written` bytes. See Note [Rewritten frames]."""
     table, stored, sweep = ring.table, ring.positions, ring.sweeps.setdefault(group[0], Sweep())
-    excess = max(written - items * sweep.bytes_an_item, written * _LEAST_SHARE_OWED)
-    sweep.owed_bytes += _BYTES_SWEPT_A_BYTE * excess
+    is_in_vain = len(group) == 1 and math.isclose(written, items * sweep.bytes_an_item, rel_tol=0.2)
+    sweep.owed_bytes += written * (_BYTES_SWEPT_IN_VAIN if is_in_vain else _BYTES_SWEPT_A_BYTE)
     item_bytes = len(group) * table.columns[group[0]].nbytes // table.capacity
     run, left = min(_STEPS_A_RUN * table.streams, len(stored)), len(stored)
     piece = max(1, min(run, _MOST_RUN_BYTES // item_bytes))
@@ -89,5 +90,5 @@ def _sweep(ring: Ring, group: list[int], written: int, items: int) -> None:
         sweep.position, sweep.owed_bytes = positions.stop, sweep.owed_bytes - swept
         sweep.bytes_an_item += (swept / len(positions) - sweep.bytes_an_item) * len(positions) / run
         left -= len(positions)
-    if left <= 0:  # After a whole pass there is no excess.
+    if left <= 0:  # A whole pass has left every item in order.
         sweep.owed_bytes = 0
