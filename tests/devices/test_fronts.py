@@ -156,3 +156,24 @@ def test_batches_are_the_callers_to_keep_and_to_change(device):
     kept = [buffer[at : at + 1] for at in range(9)]
     buffer[:].zero_()
     assert_same_bits(torch.cat([*kept, buffer[:]]).cpu().numpy(), np.concatenate([frames] * 2))
+
+
+@both_storages
+@pytest.mark.parametrize("codec", ["rle", "lz4"])
+@pytest.mark.parametrize("place", ["directory", "mapped file"])
+def test_pages_in_files(device, storage, codec, place, tmp_path):
+    frames = np.random.default_rng(0).integers(256, size=(90, 4, 2048), dtype=np.uint8)
+    frames[:, :, 1024:] = 0
+    options = {"seed": 0, "codec": codec}
+    here = torchxb.TensorBuffer(80, **options)
+    there = torchxb.TensorBuffer(80, device=device, storage=storage, directory=tmp_path, **options)
+    for buffer in here, there:
+        buffer.extend(frames[:75])
+    if place == "mapped file":
+        there.save(tmp_path / "buffer")
+        there = torchxb.TensorBuffer.load(tmp_path / "buffer", device, mmap=True)
+    assert there.stats().disk_bytes >= 1 << 18
+    assert_arrives(there.sample(4), here.sample(4), device)
+    for buffer in here, there:
+        buffer.extend(frames[75:])
+    assert_arrives(there[[0, 40, -1]], here[[0, 40, -1]], device)

@@ -229,6 +229,21 @@ def test_a_run_outlives_a_shard_which_comes_back_empty_and_then_from_its_save(ne
 
 
 @slow
+def test_a_shard_keeps_its_pages_in_the_directory_after_a_restart_too(new_buffer, tmp_path):
+    buffer = new_buffer(100, shards=1, directory=tmp_path)
+    write(buffer, range(50), 10)
+    before = buffer.stats()
+    assert before.disk_bytes > before.held_bytes == 50 * 3 * 8
+    buffer.save(tmp_path / "saved")
+    crash(buffer, 0)
+    with warnings.catch_warnings(action="ignore"):
+        write(buffer, range(50, 60), 10)
+    assert everything_in(buffer) == list(range(60))
+    assert buffer.stats().held_bytes == 60 * 3 * 8
+    assert new_buffer(path=tmp_path / "saved").stats().disk_bytes == 0
+
+
+@slow
 def test_a_death_that_nobody_saw_is_reported_with_a_lost_save(new_buffer, tmp_path):
     buffer = new_buffer(100, shards=1)
     writer = pickle.loads(pickle.dumps(buffer))

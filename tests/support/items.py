@@ -19,6 +19,16 @@ def steps(count, streams=1, shape=(20, 20), episode=7):
     }
 
 
+def noise(count, seed=0):
+    """Items that do not shrink: 1 kB in pages, and 72 bytes in plain columns."""
+    random = np.random.default_rng(seed)
+    return {
+        "obs": random.integers(256, size=(count, 32, 32), dtype=np.uint8),
+        "state": random.random((count, 8)),
+        "id": np.arange(count) + 10_000 * seed,
+    }
+
+
 def pick(batch, index):
     if isinstance(batch, dict):
         return {key: pick(value, index) for key, value in batch.items()}

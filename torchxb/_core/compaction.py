@@ -23,9 +23,12 @@ _trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == 
 
 
 def is_wasteful(pages: Pages, live_bytes: int) -> bool:
-    """Allows a dead page's worth if it can, so that a ring of large frames is not copied."""
+    """Allows a dead page's worth if it can, so that a ring of large frames is not copied.
+
+    The pages of a mapped file cost nothing, so a copy of them would only take more memory.
+    """
     allowed = max(live_bytes // 5, min(pages.page_bytes, 3 * live_bytes // 5))
-    return pages.held_bytes > live_bytes + allowed + SLACK_BYTES
+    return pages.held_bytes - pages.mapped_bytes > live_bytes + allowed + SLACK_BYTES
 
 
 def return_freed_memory() -> None:

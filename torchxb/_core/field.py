@@ -11,6 +11,7 @@ import numpy as np
 
 from torchxb._core.codecs import Codec, expand
 from torchxb._core.compaction import SLACK_BYTES, Compaction, is_wasteful, return_freed_memory
+from torchxb._core.disk import DirectoryError
 from torchxb._core.layout import LayoutFinder
 from torchxb._core.lock import Guard, commit
 from torchxb._core.pages import Allocate, Geometry, Pages
@@ -254,7 +255,8 @@ class Field:
         )
         if not is_wasteful(pages, guess) or not pages.are_all_references(columns):
             return
-        with suppress(MemoryError):  # The write has succeeded, and the next review tries again.
+        # The write has succeeded, so if there is no room the next review tries again.
+        with suppress(MemoryError, DirectoryError):
             compaction = Compaction(pages, self.kernels, columns, pages.head)
             self._measured = compaction.live_bytes, items + spec.capacity // 2
             if is_wasteful(pages, compaction.live_bytes):
@@ -304,6 +306,12 @@ class Field:
         pages.resume(live_refs)
         self._marks = [(0, pages.head)]
         self.review(live_refs)  # Files of version 1 can be mostly dead pages.
+
+    def restore_checked(self, state: dict[str, Any], numbers: Refs, counts: Refs) -> None:
+        """Like `restore`, for the pages and counts of a field that is in use in another process."""
+        self.pages.adopt(state)
+        self.pages.resume_counted(numbers, counts)
+        self._marks = [(0, self.pages.head)]
 
     def _forget_before(self, floor: int) -> None:
         if self._encoder is not None:

@@ -1,15 +1,17 @@
 """The keyword options that every buffer takes."""
 
+import os
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from numbers import Real
-from typing import Literal, TypeAlias, TypedDict
+from typing import Any, Literal, TypeAlias, TypedDict
 
 from torchxb._core.backends import BACKENDS
 from torchxb._core.backends import Backend as Backend
 from torchxb._core.codecs import Codec
 
 Storage: TypeAlias = Literal["host", "device"]
+Directory: TypeAlias = str | os.PathLike[str] | None
 
 
 class OptionValues(TypedDict, total=False):
@@ -20,6 +22,7 @@ class OptionValues(TypedDict, total=False):
     storage: Storage
     pin_memory: bool | None
     max_bytes: float | None
+    directory: Directory
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Options:
     storage: Storage = "host"
     pin_memory: bool | None = None
     max_bytes: float | None = None
+    directory: Directory = None
 
     def __post_init__(self) -> None:
         if isinstance(self.codec, Mapping):
@@ -45,6 +49,17 @@ class Options:
             raise ValueError(f"pin_memory is True, False or None, not {self.pin_memory!r}")
         if self.max_bytes is not None:
             object.__setattr__(self, "max_bytes", _byte_count(self.max_bytes))
+        if self.directory is not None:
+            object.__setattr__(self, "directory", _absolute(self.directory))
+
+    def saved(self) -> dict[str, Any]:
+        """The options that files and pickles keep. A directory is one machine's, so it is not."""
+        return {name: value for name, value in asdict(self).items() if name != "directory"}
+
+    @classmethod
+    def from_saved(cls, saved: Mapping[str, Any]) -> "Options":
+        """Raises TypeError for a directory: a file must not choose where anything is written."""
+        return cls(**saved, directory=None)
 
     @property
     def byte_limit(self) -> int | None:
@@ -64,6 +79,13 @@ class Options:
                     f"codec names the field {name!r}, but the fields are "
                     + ", ".join(map(repr, fields))
                 )
+
+
+def _absolute(directory: object) -> str:
+    """Makes the path independent of a later change of the working directory."""
+    if not isinstance(directory, (str, os.PathLike)) or not os.fspath(directory):
+        raise ValueError(f"directory is the path of a folder or None, not {directory!r}")
+    return os.path.abspath(os.path.expanduser(os.fsdecode(directory)))
 
 
 def _byte_count(value: object) -> int:

@@ -11,6 +11,8 @@ A written byte never changes: a page that goes is released to the allocator, not
 Whoever still holds it, such as a pickle in progress, reads it without the lock.
 """
 
+import os
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Self, TypeAlias
@@ -18,6 +20,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from torchxb._core.disk import DiskAllocator, region_of
 from torchxb_kernels.format import LINK, MAX_CHAIN, MAX_FRAMES, RECORD_HEADER, SLACK, STACK_HEADER
 from torchxb_kernels.interface import Assignment, Refs
 from torchxb_kernels.page_table import ADDED, OLDEST, USES, PageTable
@@ -65,7 +68,6 @@ class Pages:
     def __init__(
         self, shape: tuple[int, ...], itemsize: int, geometry: Geometry, allocate: Allocate
     ) -> None:
-        self.allocate = allocate
         self.geometry = geometry
         self.table = PageTable(shape, itemsize, geometry.shift)
         self.page_bytes = 1 << geometry.shift
@@ -73,6 +75,17 @@ class Pages:
         self.floor = 0  # no page at or after this offset has gone
         self.may_have_dead = False  # whether `drop_dead` has anything new to look at
         self._idle: set[int] = set()  # every page that has no references, and perhaps others
+        self._mapped: set[int] = set()  # the pages that are read from a saved file
+        self.allocate_with(allocate)
+
+    def allocate_with(self, allocate: Allocate) -> None:
+        """Takes pages from this allocator from now on, and moves the present ones to it."""
+        self.allocate, self.is_in_directory = allocate, isinstance(allocate, DiskAllocator)
+        if self.is_in_directory:
+            _in_directories.add(weakref.ref(self, _in_directories.discard))
+        for number in list(self.table.pages):
+            self._copy_page(number, allocate)
+        self._mapped.clear()
 
     @property
     def head(self) -> int:
@@ -89,8 +102,21 @@ class Pages:
         return max(0, len(pages) * self.page_bytes - max(unwritten, 0))
 
     @property
+    def mapped_bytes(self) -> int:
+        """The part of `held_bytes` that is read from a saved file."""
+        return len(self._mapped) * self.page_bytes
+
+    @property
+    def memory_bytes(self) -> int:
+        """The part of `held_bytes` that lies in no file."""
+        return 0 if self.is_in_directory else self.held_bytes - self.mapped_bytes
+
+    @property
     def allocated_bytes(self) -> int:
-        return len(self.table.pages) * self.page_bytes
+        """The pages in memory, however little of them is written."""
+        if self.is_in_directory:
+            return 0
+        return (len(self.table.pages) - len(self._mapped)) * self.page_bytes
 
     def estimate_live_bytes(self) -> int:
         """Counts each page by the share of its references that are left.
@@ -190,6 +216,7 @@ class Pages:
             self.floor = floor
         for number in dead:
             table.remove(number)
+            self._mapped.discard(number)
             self._idle.discard(number)
         self.may_have_dead = False
 
@@ -212,17 +239,39 @@ class Pages:
             if not 1 <= number <= last or page.dtype != np.uint8 or page.shape != (size,):
                 raise ValueError(f"page {number} has the wrong number or size")
             self.table.insert(number, np.ascontiguousarray(page))
+            if number < last and (region := region_of(page)) is not None and region.is_saved:
+                self._mapped.add(number)
+
+    def counts_by_page(self, numbers: Refs) -> Refs:
+        """What `resume_counted` takes, for a copy that has the pages of these numbers."""
+        return self.table.counts[numbers % len(self.table.counts)]
 
     def resume(self, live_refs: Iterable[NDArray[np.int64]]) -> None:
         """Makes adopted pages ready for appending."""
         self.table.counts = self._counts_of(live_refs)
         self.table.counts[:, OLDEST] -= self.geometry.span_pages  # A file does not say more.
+        self._reopen()
+
+    def resume_counted(self, numbers: Refs, counts: Refs) -> None:
+        """Like `resume`, with the counts of the original, so that no reference is read."""
+        self.table.counts[numbers % len(self.table.counts)] = counts
+        self._reopen()
+
+    def stop_sharing_unwritten(self) -> None:
+        """Runs in a forked child: see Note [Pages in a directory]."""
+        for number in [n for n in self.table.pages if n >= self.head >> self.geometry.shift]:
+            self._copy_page(number, lambda size: np.empty(size, np.uint8))
+
+    def _reopen(self) -> None:
         self._note_idle(self.table.pages)
-        last = self.head >> self.geometry.shift
-        if last in self.table.pages:
-            saved, page = self.table.pages[last], self.allocate(self.page_bytes)
-            page[: len(saved)] = saved
-            self.table.insert(last, page)
+        if (last := self.head >> self.geometry.shift) in self.table.pages:
+            self._copy_page(last, self.allocate)
+
+    def _copy_page(self, number: int, allocate: Allocate) -> None:
+        written = self.table.pages[number][: max(self.head - number * self.page_bytes, 0)]
+        page = allocate(self.page_bytes)
+        page[: len(written)] = written
+        self.table.insert(number, page)
 
     def _note_idle(self, numbers: Iterable[int]) -> None:
         self.may_have_dead = True
@@ -236,3 +285,16 @@ class Pages:
             counts[:, USES] += np.bincount(rows, minlength=len(counts))
         counts[:, ADDED], counts[:, OLDEST] = counts[:, USES], self.table.entries[:, 0]
         return counts
+
+
+# Not a WeakSet: its callback is Python code, and a Ctrl-C that lands in a callback is lost.
+_in_directories: set[weakref.ref[Pages]] = set()
+
+
+def _stop_sharing() -> None:
+    for pages in filter(None, [reference() for reference in list(_in_directories)]):
+        pages.stop_sharing_unwritten()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_stop_sharing)

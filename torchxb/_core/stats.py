@@ -31,10 +31,11 @@ class Stats:
     :param items: The items stored. A step of four environments is four items
     :param capacity: The most items that the buffer holds
     :param raw_bytes: What the stored items would take in plain arrays
-    :param held_bytes: What they take here: compressed data, indices and small fields
-    :param projected_bytes: What the buffer will hold when full, if items go on as they have lately
+    :param held_bytes: What they take in memory: compressed data, indices and small fields
+    :param projected_bytes: `held_bytes` when full, if items go on as they have lately
     :param fields: Each field's codec and back end, by name
     :param instruction_set: What the native back end runs on, such as `avx2`, or None without it
+    :param disk_bytes: What the items take besides, in a `directory` or a mapped file
 
     >>> import numpy as np, torchxb
     >>> buffer = torchxb.TensorBuffer(1000)
@@ -53,11 +54,12 @@ class Stats:
     projected_bytes: int
     fields: dict[str, FieldStats]
     instruction_set: str | None
+    disk_bytes: int = 0
 
     @property
     def ratio(self) -> float:
-        """How many times smaller than plain arrays the buffer is."""
-        return self.raw_bytes / self.held_bytes if self.items else 1.0
+        """How many times smaller than plain arrays the buffer is, in memory and on disk."""
+        return self.raw_bytes / (self.held_bytes + self.disk_bytes) if self.items else 1.0
 
     def __repr__(self) -> str:
         fields = "".join(
@@ -65,9 +67,10 @@ class Stats:
             + (f" ({self.instruction_set})" if field.backend == "native" else "")
             for name, field in self.fields.items()
         )
+        on_disk = f"{format_bytes(self.disk_bytes)} on disk, " if self.disk_bytes else ""
         return (
             f"Stats({self.items:,} of {self.capacity:,} items: {format_bytes(self.held_bytes)} "
-            f"held, {format_bytes(self.raw_bytes)} raw, {self.ratio:.1f}x smaller, "
+            f"held, {on_disk}{format_bytes(self.raw_bytes)} raw, {self.ratio:.1f}x smaller, "
             f"{format_bytes(self.projected_bytes)} when full{fields})"
         )
 

@@ -19,6 +19,7 @@ from torchxb._core.stats import format_bytes
 from torchxb._io import zip_file
 from torchxb._io.atomic import FilePath as FilePath
 from torchxb._io.atomic import replace_file
+from torchxb._io.mapped import MappedFile
 from torchxb_kernels.interface import Array
 
 FORMAT_VERSION = 2
@@ -61,14 +62,20 @@ def write(path: FilePath, tree: dict[str, Any]) -> None:
     replace_file(path, lambda file: zip_file.write(file, members()))
 
 
-def read(path: FilePath) -> dict[str, Any]:
-    """The tree that `write` was given. Raises FormatError unless all of the file is as written."""
-    with zip_file.Reader(io.FileIO(os.path.expanduser(path))) as file, refusing_damage():
+def read(path: FilePath, mmap: bool = False) -> dict[str, Any]:
+    """The tree that `write` was given. Raises FormatError unless all of the file is as written.
+
+    With `mmap`, lists of byte arrays are read-only views of the file, and padded arrays are mapped
+    so that writes to them stay in memory.
+    """
+    path = os.path.expanduser(path)
+    with zip_file.Reader(io.FileIO(path)) as file, refusing_damage():
         members = file.members(required=_MANIFEST)
         manifest = _read_manifest(file, members[_MANIFEST])
         file.check_seal(members.values())
         if len(members) != len(manifest["arrays"]) + 1:
             raise ValueError("the manifest and the archive list different arrays")
+        mapped = MappedFile.of(file.fileno(), path) if mmap else None
         tree = dict(manifest["content"])
         stated_lengths = [value for value in tree.values() if type(value) is int]
         for number, entry in enumerate(manifest["arrays"]):
@@ -78,7 +85,8 @@ def read(path: FilePath) -> dict[str, Any]:
                 parent = parent[key]
             if not isinstance(parent, (dict, list)) or parent[last] is not None:
                 raise ValueError(f"array {number} has no place")
-            parent[last] = _read_array(file, members[f"arrays/{number}"], entry, stated_lengths)
+            member = members[f"arrays/{number}"]
+            parent[last] = _read_array(file, mapped, member, entry, stated_lengths)
         return tree
 
 
@@ -159,7 +167,11 @@ def _read_manifest(file: zip_file.Reader, member: zip_file.Member) -> dict[str, 
 
 
 def _read_array(
-    file: zip_file.Reader, member: zip_file.Member, entry: dict[str, Any], stated_lengths: list[int]
+    file: zip_file.Reader,
+    mapped: MappedFile | None,
+    member: zip_file.Member,
+    entry: dict[str, Any],
+    stated_lengths: list[int],
 ) -> Any:
     shape = entry["shape"]
     if entry["dtype"] not in _DTYPES or len(shape) > 64 or not all(type(n) is int for n in shape):
@@ -172,12 +184,21 @@ def _read_array(
         if entry["piece"] < _MIN_PIECE_BYTES:
             raise ValueError(f"{member.name} is cut into impossible pieces")
         starts = range(0, member.size, entry["piece"])
+        if mapped is not None:
+            file.check(member, _CHUNK_BYTES)
+            data = mapped.array()[member.start : member.start + member.size]
+            return [data[at : at + starts.step] for at in starts]
         result = parts = [np.empty(min(starts.step, member.size - at), np.uint8) for at in starts]
     elif "length" in entry:
         if entry["length"] < shape[0]:
             raise ValueError(f"{member.name} has more rows than room for them")
+        whole = entry["length"], *shape[1:]
         try:
-            result = Padded(np.zeros([entry["length"], *shape[1:]], dtype), shape[0])
+            if mapped is not None:
+                file.check(member, _CHUNK_BYTES)
+                column = mapped.column(file.fileno(), member.start, member.size, whole, dtype)
+                return Padded(column, shape[0])
+            result = Padded(np.zeros(whole, dtype), shape[0])
         except MemoryError:
             if entry["length"] not in stated_lengths:
                 raise ValueError(f"{member.name} has an impossible length") from None

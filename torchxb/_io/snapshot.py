@@ -4,17 +4,19 @@ docs/format.md has the keys.
 """
 
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from torchxb._core.array import Column, CompressedArray, by_field, stored_array
 from torchxb._core.backends import BackendUnavailableError
+from torchxb._core.disk import bytes_in_file
 from torchxb._core.errors import FormatError, warn_once
 from torchxb._core.field import Field, FieldSpec
 from torchxb._core.options import Options
 from torchxb._core.pages import Geometry
+from torchxb._io import mapped
 from torchxb._io.archive import (
     FORMAT_VERSION,
     FilePath,
@@ -31,6 +33,12 @@ _MAX_AXES = 64  # NumPy's limit, and the C extension's. A column has one more th
 _MAX_OFFSET = 1 << 62
 _SPARE_TABLE_ROWS = 1 << 20  # Gaps between page numbers make the page table larger: by this much.
 _SCAN_BYTES = 1 << 20
+
+
+class _Checked(NamedTuple):
+    """Marks a field that was sent by path, with its pages' counts. No file can hold this type."""
+
+    counts: Array
 
 
 def dump(
@@ -50,7 +58,7 @@ def dump(
         labels[field] = label
     return {
         "format": FORMAT_VERSION,
-        "options": asdict(store.options),
+        "options": store.options.saved(),
         "fields": {label: _dump_field(field) for field, label in labels.items()},
         "columns": {name: _dump_column(c, labels, for_file, end) for name, c in columns.items()},
     }
@@ -60,7 +68,7 @@ def load(state: dict[str, Any], in_epochs: bool = False) -> tuple[Store, dict[An
     """Uses the arrays of `state` in place. Raises FormatError unless every item can be decoded."""
     with refusing_damage():
         check_version(state.get("format"))
-        store = _store_for(Options(**state["options"]), in_epochs)
+        store = _store_for(Options.from_saved(state["options"]), in_epochs)
         saved = state["columns"]
         arrays = {name: _load_array(saved[name]) for name in saved}
         columns: dict[Any, Column] = {name: arrays[name].array for name in saved}
@@ -71,11 +79,12 @@ def load(state: dict[str, Any], in_epochs: bool = False) -> tuple[Store, dict[An
             names = sharers[label]
             field = _load_field(store, field_state, [arrays[name] for name in names])
             columns |= {name: CompressedArray(field, arrays[name].array) for name in names}
+    store.has_mapped_columns = any(bytes_in_file(array) for array, _ in arrays.values())
     return store, columns
 
 
-def read_file(path: FilePath, kind: str) -> dict[str, Any]:
-    state = read(path)
+def read_file(path: FilePath, kind: str, mmap: bool = False) -> dict[str, Any]:
+    state = read(path, mmap)
     if state.get("kind") != kind:
         raise FormatError(
             f"the file holds a {kind_of(state)}, not a {kind}: load it with that class"
@@ -129,8 +138,9 @@ def _store_for(options: Options, in_epochs: bool) -> Store:
 
 def _dump_field(field: Field) -> dict[str, Any]:
     spec, state = field.spec, field.pages.state()
-    numbers = sorted(state["pages"])
-    return {
+    numbers = np.array(sorted(state["pages"]), np.int64)
+    pages = [state["pages"][number] for number in numbers.tolist()]
+    described = {
         "name": str(spec.name),  # A Dict space's key need not be a string.
         "shape": spec.shape,
         "dtype": spec.dtype.str,
@@ -138,9 +148,12 @@ def _dump_field(field: Field) -> dict[str, Any]:
         "streams": spec.streams,
         **field.pages.geometry._asdict(),
         "head": state["head"],
-        "numbers": np.array(numbers, np.int64),
-        "pages": [state["pages"][number] for number in numbers],
+        "numbers": numbers,
+        "pages": pages,
     }
+    if mapped.is_sending.get() and (by_path := mapped.pages_by_path(pages)):
+        described |= {"pages": by_path, "checked": _Checked(field.pages.counts_by_page(numbers))}
+    return described
 
 
 def _load_field(store: Store, state: dict[str, Any], refs: list[Padded]) -> Field:
@@ -165,7 +178,10 @@ def _load_field(store: Store, state: dict[str, Any], refs: list[Padded]) -> Fiel
         raise ValueError(f"the description of {name!r} is impossible")
     pages = dict(zip(state["numbers"].tolist(), state["pages"], strict=True))
     field = store.new_field(spec, geometry)
-    field.restore({"head": head, "pages": pages}, [array[:rows] for array, rows in refs])
+    if isinstance(checked := state.get("checked"), _Checked):
+        field.restore_checked({"head": head, "pages": pages}, state["numbers"], checked.counts)
+    else:
+        field.restore({"head": head, "pages": pages}, [array[:rows] for array, rows in refs])
     return field
 
 
@@ -183,6 +199,8 @@ def _dump_column(
     state = {"field": labels[column._field] if isinstance(column, CompressedArray) else None}
     if for_file:
         return state | {"rows": Padded(array, rows)}
+    if mapped.is_sending.get() and (by_path := mapped.column_by_path(array, rows)):
+        return state | {"rows": mapped.Call(Padded, by_path, rows)}
     return state | {"rows": array[:rows].copy(), "length": len(array)}
 
 

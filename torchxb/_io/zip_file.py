@@ -22,11 +22,13 @@ _SEAL_BYTES = len(_SEAL % 0)
 # The records of PKWARE's APPNOTE.TXT, section 4.3. Sizes and offsets always go in zip64's fields.
 _LOCAL_HEADER = struct.Struct("<4sH4xHH3IHH")
 _LOCAL_EXTRA = struct.Struct("<HHQQ")
+_PADDING_EXTRA = struct.Struct("<HHH")  # As Android's zipalign writes it, with zeros after it.
 _DIRECTORY_ENTRY = struct.Struct("<4sHH4xHH3IHH10xI")
 _DIRECTORY_EXTRA = struct.Struct("<HHQQQ")
 _ZIP64_END = struct.Struct("<4sQHH8x4Q")
 _ZIP64_LOCATOR = struct.Struct("<4s4xQI")
 _END = struct.Struct("<4s4xHHIIH")
+_ALIGNMENT = 64  # Of each member's bytes in the file, so that they can be mapped as arrays.
 _VERSION = 45  # The first with zip64.
 _MIDNIGHT_1980 = 0, 0x21  # A fixed time, so that the same buffer gives the same file.
 _SEE_ZIP64 = 0xFFFFFFFF
@@ -44,13 +46,16 @@ def write(file: io.FileIO, members: Iterable[tuple[str, Iterable[memoryview]]]) 
     directory, seal, count, at = bytearray(), 0, 0, 0
     for text, chunks in members:
         name, crc = text.encode("ascii"), 0
-        start = end = at + _LOCAL_HEADER.size + len(name) + _LOCAL_EXTRA.size
+        unpadded = at + _LOCAL_HEADER.size + len(name) + _LOCAL_EXTRA.size + _PADDING_EXTRA.size
+        zeros = -unpadded % _ALIGNMENT
+        start = end = unpadded + zeros
         for chunk in chunks:
             crc, end = crc32(chunk, crc), _write_at(file, end, chunk)
         sizes = end - start, end - start
         facts = *_MIDNIGHT_1980, crc, _SEE_ZIP64, _SEE_ZIP64, len(name)
-        header = _LOCAL_HEADER.pack(b"PK\3\4", _VERSION, *facts, _LOCAL_EXTRA.size)
-        header += name + _LOCAL_EXTRA.pack(1, _LOCAL_EXTRA.size - 4, *sizes)
+        extra = _LOCAL_EXTRA.pack(1, _LOCAL_EXTRA.size - 4, *sizes)
+        extra += _PADDING_EXTRA.pack(0xD935, 2 + zeros, _ALIGNMENT) + bytes(zeros)
+        header = _LOCAL_HEADER.pack(b"PK\3\4", _VERSION, *facts, len(extra)) + name + extra
         _write_at(file, at, header)
         directory += _DIRECTORY_ENTRY.pack(
             b"PK\1\2", _VERSION, _VERSION, *facts, _DIRECTORY_EXTRA.size, _SEE_ZIP64
@@ -121,6 +126,11 @@ class Reader(io.BufferedReader):
             crc = crc32(chunk, crc)
         if crc != member.crc:
             raise FormatError(f"the file was changed or damaged: {member.name} fails its checksum")
+
+    def check(self, member: Member, chunk_bytes: int) -> None:
+        """Reads a member only for its checksum."""
+        scratch, starts = memoryview(bytearray(chunk_bytes)), range(0, member.size, chunk_bytes)
+        self.fill(member, (scratch[: member.size - at] for at in starts))
 
     def check_seal(self, members: Iterable[Member]) -> None:
         """Checks the bytes between the members, which zip's own checksums leave out."""

@@ -35,6 +35,7 @@ class Budget:
     ) -> None:
         """`plain` is the size of the plain columns, and `used` the share of their rows in use."""
         self._items_until_check = _ITEMS_BETWEEN_CHECKS
+        fields = [field for field in fields if not field.pages.is_in_directory]
         held = sum(field.pages.held_bytes for field in fields)
         full = sum(field.spec.capacity * (field.recent_bytes_per_item() or 0) for field in fields)
         held, full = held + round(plain * used), full + plain

@@ -7,6 +7,7 @@ import numpy as np
 
 from torchxb._core.array import CompressedArray, by_field, stored_array
 from torchxb._core.compaction import Compaction
+from torchxb._core.disk import DirectoryError, bytes_in_file
 from torchxb._core.field import Field
 from torchxb._core.lock import commit
 from torchxb._core.values import conform, reshaped
@@ -86,7 +87,8 @@ class GeneralWrite:
                 if block is None:
                     arrays.append(field.conform(names[c], values[c], old.shape))
             if block is None:
-                block = field.encode(arrays, streams, budget.check_bytes)
+                check = None if field.pages.is_in_directory else budget.check_bytes
+                block = field.encode(arrays, streams, check)
             for c, refs in zip(members, block.refs, strict=True):
                 values[c] = refs if old.ndim == 1 else np.reshape(refs, old.shape)
             self._blocks[field], self._replaced[field] = block, replaced
@@ -98,9 +100,14 @@ class GeneralWrite:
         if budget.max_bytes is None:
             budget.warn_if_memory_will_run_out(self._blocks, plain, used)
             return
-        sizes = {f: f.pages.held_bytes + len(block.data) for f, block in self._blocks.items()}
-        others = sum(f.pages.held_bytes for f in self._all.groups if f not in sizes)
-        needed = sum(sizes.values()) + others + round(plain * used)
+        sizes = {
+            field: field.pages.memory_bytes + len(block.data)
+            for field, block in self._blocks.items()
+            if not field.pages.is_in_directory
+        }
+        others = sum(f.pages.memory_bytes for f in self._all.groups if f not in sizes)
+        rows = max(round(plain * used) - sum(map(bytes_in_file, self._all.stored)), 0)
+        needed = sum(sizes.values()) + others + rows
         for field, size in sizes.items():
             if needed > budget.max_bytes:
                 needed -= self._plan_compaction(field, size)
@@ -112,15 +119,12 @@ class GeneralWrite:
     def commit(self, then: Sequence[Assignment]) -> None:
         """Writes the rows, the pages' counts and `then` at once, and frees what has died."""
         target, at, any_shape = self._target, self._at, self._spec.any_shape
-        assignments: list[Assignment] = []
-        for field, block in self._blocks.items():
-            if compaction := self._compactions.get(field):
-                copied = compaction.end - field.pages.head - len(block.data)
-                assignments += compaction.stage(self._all.refs_of(field))
-                assignments += field.tally(block, compaction.end, copied, self._is_rewrite)
-            else:
-                assignments += field.stage(block, self._replaced[field], self._is_rewrite)
-        assignments += then
+        try:
+            assignments = [*self._stage(), *then]
+        except DirectoryError:
+            for field in self._blocks:
+                field.drop_dead_pages()  # This gives the disk back what was only staged.
+            raise
         if self._kernels.fits(target.stored, self._values, at, any_shape, 0):
             put = self._kernels.put, target.stored, self._values, at, any_shape, ()
             if not commit(assignments, put):
@@ -134,6 +138,17 @@ class GeneralWrite:
                 field.drop_dead_pages()
             if field.items_written >= field.review_at:
                 field.review(self._all.refs_of(field))
+
+    def _stage(self) -> list[Assignment]:
+        assignments: list[Assignment] = []
+        for field, block in self._blocks.items():
+            if compaction := self._compactions.get(field):
+                copied = compaction.end - field.pages.head - len(block.data)
+                assignments += compaction.stage(self._all.refs_of(field))
+                assignments += field.tally(block, compaction.end, copied, self._is_rewrite)
+            else:
+                assignments += field.stage(block, self._replaced[field], self._is_rewrite)
+        return assignments
 
     def _row_assignments(self) -> list[Assignment]:
         stored, at = self._target.stored, self._at

@@ -18,10 +18,11 @@ import torch
 from torchxb._core.array import Column, CompressedArray, by_field, stored_array
 from torchxb._core.backends import host_kernels
 from torchxb._core.codecs import Codec
+from torchxb._core.disk import DiskAllocator, bytes_in_file, check_directory, region_of
 from torchxb._core.field import WRITTEN, Field, FieldSpec
 from torchxb._core.lock import Guard, commit
 from torchxb._core.options import Options
-from torchxb._core.pages import MAX_ITEM_BYTES, Geometry
+from torchxb._core.pages import MAX_ITEM_BYTES, Allocate, Geometry
 from torchxb._core.stats import FieldStats, Stats, format_bytes
 from torchxb._delivery.delivery import Delivery
 from torchxb._store.budget import Budget
@@ -47,7 +48,10 @@ class Store:
 
         `in_epochs` says that the data is written once and then read whole, several times.
         """
+        if options.directory is not None:
+            check_directory(str(options.directory))
         self.options = options
+        self.has_mapped_columns = False
         self.kernels = host_kernels(options.backend)
         self.guard = Guard(self)
         # A buffer holds this from reading its cursor until its write or its sample is done.
@@ -65,6 +69,16 @@ class Store:
         with self.lock:
             self.options = replace(self.options, max_bytes=max_bytes)
             self._budget, self._is_plain = Budget(self.options.byte_limit), False
+
+    def move_to_directory(self, directory: str) -> None:
+        """Gives a loaded store a directory, and moves its pages there."""
+        self.options = replace(self.options, directory=directory)
+        for field in self._fields.values():
+            field.pages.allocate_with(self._allocator())
+
+    def _allocator(self) -> Allocate:
+        directory = self.options.directory
+        return self.delivery.allocate_page if directory is None else DiskAllocator(str(directory))
 
     def new_columns(self, spec: FieldSpec, rows: tuple[int, ...], count: int) -> list[Column]:
         """`count` columns of zeros that share their frames. Earlier ones stay readable."""
@@ -85,7 +99,7 @@ class Store:
                 f"an item of {spec.name!r} takes {spec.item_bytes:,} bytes, and the most is "
                 f"{MAX_ITEM_BYTES:,} ({format_bytes(MAX_ITEM_BYTES)}): split it into several fields"
             )
-        codec, allocate = self.options.codec_for(spec.name), self.delivery.allocate_page
+        codec, allocate = self.options.codec_for(spec.name), self._allocator()
         is_vector = len(spec.shape) == 1 and spec.item_bytes <= _MOST_VECTOR_BYTES
         if codec.is_auto and is_vector and spec.dtype.kind == "f":
             codec = Codec("none")
@@ -113,6 +127,8 @@ class Store:
         if profiler._is_profiler_enabled and ADD.is_closed:
             ADD.around(self.write, spec, columns, values, at, streams, wrapped, then)
             return
+        if self.has_mapped_columns and wrapped:
+            _count_as_changed(columns, at)
         # The fast paths are one native call: for plain columns only, or with compressed fields.
         if self._is_plain and self.kernels.put(columns, values, at, spec.any_shape, then):
             return
@@ -178,6 +194,8 @@ class Store:
         spec = spec._replace(names=[spec.names[c] for c in chosen], any_shape=any_shape)
         target, values = ColumnSet.of([columns[c] for c in chosen]), [values[c] for c in chosen]
         write = GeneralWrite(self.kernels, spec, target, values, at, ColumnSet.of(columns))
+        if self.has_mapped_columns:
+            _count_as_changed(target.columns, at)
         write.encode(streams, self._budget, {})
         for field in target.groups:
             field.look_again()
@@ -227,12 +245,17 @@ class Store:
         """Counts all `columns`, and lists the `named` ones as fields."""
         plain = sum(stored_array(column).nbytes for column in columns)
         # Rows that were never written are not resident.
-        held, projected = plain * items / capacity, float(plain)
+        written = plain * items // capacity
+        on_disk = min(sum(bytes_in_file(stored_array(column)) for column in columns), written)
+        held, projected = plain * items / capacity - on_disk, float(plain - on_disk)
         for field in by_field(columns):
             pages, recent = field.pages.held_bytes, field.recent_bytes_per_item()
-            held += pages
+            in_memory = field.pages.memory_bytes
+            held, on_disk = held + in_memory, on_disk + pages - in_memory
+            if field.pages.is_in_directory:
+                continue
             unused = capacity - max(items, min(field.items_written, capacity))  # as after a reset
-            projected += pages + unused * (recent or pages / max(items, 1))
+            projected += in_memory + unused * (recent or pages / max(items, 1))
         return Stats(
             items=items,
             capacity=capacity,
@@ -243,6 +266,7 @@ class Store:
                 name: self._field_stats(column, items, device) for name, column in named.items()
             },
             instruction_set=self.kernels.instruction_set(),
+            disk_bytes=on_disk,
         )
 
     def _field_stats(self, column: Column, items: int, device: torch.device) -> FieldStats:
@@ -267,6 +291,13 @@ class StoreOwner:
     @max_bytes.setter
     def max_bytes(self, max_bytes: float | None) -> None:
         self._store.set_budget(max_bytes)
+
+
+def _count_as_changed(columns: list[Any], at: Rows) -> None:
+    """The rows of a mapped column move to memory when they are written, and the sizes follow."""
+    for array in map(stored_array, columns):
+        if (region := region_of(array)) is not None:
+            region.changed_bytes += array[at].nbytes
 
 
 def _used_rows(columns: list[Any], at: Rows, wrapped: bool) -> int:

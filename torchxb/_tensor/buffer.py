@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from torchxb._core.options import Backend, Options, OptionValues, Storage
+from torchxb._core.options import Backend, Directory, Options, OptionValues, Storage
 from torchxb._core.stats import Stats
 from torchxb._core.values import whole_number
 from torchxb._io.archive import FilePath
+from torchxb._io.mapped import send_by_path
 from torchxb._store.store import Store, StoreOwner
 from torchxb._tensor.conversion import copy_newest
 from torchxb._tensor.datasets import d4rl_chunks, minari_chunks
@@ -55,6 +56,8 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
     :param storage: `host`, or `device` to keep the compressed pages in device memory too
     :param pin_memory: False keeps the pages pageable on CUDA
     :param max_bytes: A budget: an `add` or `extend` that would pass it raises MemoryError
+    :param directory: A folder whose disk holds the compressed pages, in place of memory
+    :raises OSError: If no file can be made in `directory`
     :raises TypeError: If `capacity` or `streams` is not a whole number
     :raises ValueError: If a number is out of range, or an option is unknown
     :raises BackendUnavailableError: If the chosen `backend` cannot run on this machine
@@ -76,9 +79,10 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         storage: Storage = "host",
         pin_memory: bool | None = None,
         max_bytes: float | None = None,
+        directory: Directory = None,
     ) -> None:
         device = torch.device(device)
-        store = Store(Options(codec, backend, storage, pin_memory, max_bytes), device)
+        store = Store(Options(codec, backend, storage, pin_memory, max_bytes, directory), device)
         self._attach(Ring(Table(store, capacity, streams, device), seed))
 
     def _attach(self, ring: Ring) -> None:
@@ -127,6 +131,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         :raises ValueError: If the keys, a shape or a value do not fit the fields, or `stream` is
             not in `range(streams)`
         :raises MemoryError: If the buffer would pass `max_bytes`
+        :raises OSError: If the disk of `directory` is full
         """
         with self._store.lock:
             self._ring.add(item, stream)
@@ -141,6 +146,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         :raises ValueError: If the keys, a shape or a value do not fit the fields, or `stream` has
             the wrong length or a number that is not in `range(streams)`
         :raises MemoryError: If the buffer would pass `max_bytes`
+        :raises OSError: If the disk of `directory` is full
         """
         with self._store.lock:
             self._ring.extend(batch, stream)
@@ -292,6 +298,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         :raises ValueError: If an id was never issued, there is no such field, or a value does not
             fit its field and the ids
         :raises MemoryError: If the buffer would pass `max_bytes`
+        :raises OSError: If the disk of `directory` is full
         """
         ring, ids = self._ring, as_ids(ids)
         with ring.lock:
@@ -307,6 +314,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         :raises TypeError: If the index is of any other kind, or a value is not plain numbers
         :raises ValueError: If the keys, a shape or a value do not fit the fields and the index
         :raises MemoryError: If the buffer would pass `max_bytes`
+        :raises OSError: If the disk of `directory` is full
         """
         ring = self._ring
         with ring.lock:
@@ -483,18 +491,26 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
 
     @classmethod
     def load(
-        cls, path: FilePath, device: torch.device | str = "cpu", seed: int | None = None
+        cls,
+        path: FilePath,
+        device: torch.device | str = "cpu",
+        seed: int | None = None,
+        mmap: bool = False,
     ) -> Self:
         """Reads what `save` wrote. It runs no code from the file.
 
         :param path: The file's name
         :param device: Where batches are delivered
         :param seed: A new seed for sampling. With None, the saved generator goes on
+        :param mmap: Whether to map the file instead, so that it need not fit in memory and
+            processes share it. It is never written: new items and updates go to memory
         :return: The buffer as it was saved
         :raises FormatError: If the file is damaged, holds something else, or is of a newer format
         :raises OSError: If the file cannot be read
         """
-        return buffer_on(Ring.load(path, device, seed)[0], cls)
+        if mmap:
+            send_by_path(cls)
+        return buffer_on(Ring.load(path, device, seed, mmap)[0], cls)
 
     def __getstate__(self) -> dict[str, Any]:
         with self._ring.lock:

@@ -8,6 +8,7 @@ import torch
 
 from torchxb._core.errors import FormatError
 from torchxb._core.values import whole_number
+from torchxb._io.mapped import send_by_path
 from torchxb._tensor.buffer import TensorBuffer, buffer_on, ring_of
 from torchxb._tensor.fields import Fields
 from torchxb._tensor.ids import as_ids, require_issued
@@ -126,17 +127,21 @@ class PrioritizedSampler:
         path: str | os.PathLike[str],
         device: torch.device | str = "cpu",
         seed: int | None = None,
+        mmap: bool = False,
     ) -> Self:
         """Reads what `save` wrote. It runs no code from the file.
 
         :param path: The file's name
         :param device: Where batches are delivered
         :param seed: A new seed for sampling. With None, the saved generator goes on
+        :param mmap: Whether to map the file instead, as `TensorBuffer.load` does
         :return: The sampler. The items are in its `buffer`
         :raises FormatError: If the file is damaged, or holds no priorities
         :raises OSError: If the file cannot be read
         """
-        ring, extras = Ring.load(path, device, seed)
+        if mmap:
+            send_by_path(TensorBuffer)
+        ring, extras = Ring.load(path, device, seed, mmap)
         if "priorities" not in extras:
             raise FormatError(
                 f"{os.fspath(path)} has a buffer and no priorities: "

@@ -231,12 +231,12 @@ class Ring:
 
     @classmethod
     def load(
-        cls, path: FilePath, device: torch.device | str, seed: int | None = None
+        cls, path: FilePath, device: torch.device | str, seed: int | None = None, mmap: bool = False
     ) -> tuple[Self, dict[str, Any]]:
         """Returns the ring in a file, and the extras. With no seed, the saved generator goes on."""
         # A wrong device or seed is reported before a long read.
         device, seeded = torch.device(device), None if seed is None else RandomSource(seed)
-        state = snapshot.read_file(path, KIND)
+        state = snapshot.read_file(path, KIND, mmap)
         ring = cls.from_state(state, device)
         ring.random = seeded or RandomSource.from_state(state["random"], os.fspath(path))
         with refusing_damage():

@@ -16,6 +16,7 @@ from contextlib import suppress
 import numpy as np
 
 from torchxb._core.array import CompressedArray
+from torchxb._core.disk import DirectoryError
 from torchxb._tensor.ring import Ring, Sweep
 from torchxb_kernels.interface import Array, Refs
 
@@ -46,7 +47,11 @@ def update(ring: Ring, ids: Refs, values: Mapping[int, Array]) -> None:
     before = [_bytes_encoded(ring, group) for group in groups]
     table.rewrite(changed, rows, ring.streams_of(rows), len(ring))
     for group, encoded in zip(groups, before, strict=True):
-        with suppress(MemoryError):  # The update stands, even if there is no room to tidy up.
+        pages = table.columns[group[0]]._field.pages
+        if pages.mapped_bytes > pages.memory_bytes:
+            continue  # A sweep would bring more from the file into memory than it could save.
+        # The update stands, even if there is no room to tidy up.
+        with suppress(MemoryError, DirectoryError):
             _sweep(ring, group, _bytes_encoded(ring, group) - encoded, len(rows))
 
 

@@ -4,7 +4,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, Self
@@ -15,7 +15,7 @@ import torch
 
 from torchxb._core.backends import BackendUnavailableError
 from torchxb._core.errors import warn_once
-from torchxb._core.options import Backend, Options, OptionValues, Storage
+from torchxb._core.options import Backend, Directory, Options, OptionValues, Storage
 from torchxb._core.stats import Stats
 from torchxb._core.values import whole_number
 from torchxb._io import snapshot
@@ -61,6 +61,7 @@ class ShardedBuffer:
     :param storage: Only `host`: the pages are in other processes
     :param pin_memory: As for `TensorBuffer`, where `sample` is called
     :param max_bytes: A budget for all the shards, of which each gets an equal part
+    :param directory: A folder on each shard's node, whose disk holds that shard's pages
     :param actor_options: For Ray's `.options()` of each shard, such as `resources` or `memory`
     :raises ValueError: If a number is out of range, or an option is unknown or does not apply
     :raises RuntimeError: If Ray has not been started
@@ -83,12 +84,14 @@ class ShardedBuffer:
         storage: Storage = "host",
         pin_memory: bool | None = None,
         max_bytes: float | None = None,
+        directory: Directory = None,
         actor_options: Mapping[str, Any] | None = None,
     ) -> None:
         shards = whole_number("shards", shards, 1)
         capacity = whole_number("capacity", capacity, shards)
         streams = whole_number("streams", streams, 1, snapshot.MAX_STREAMS)
-        options = Options(codec, backend, storage, pin_memory, max_bytes)
+        for_shards = Options(codec, backend, storage, pin_memory, max_bytes, directory)
+        options = replace(for_shards, directory=None)  # A handle's node need not have the folder.
         if storage != "host":
             raise ValueError("a ShardedBuffer keeps its pages in its shards: use storage='host'")
         if (actor_options or {}).get("max_concurrency", 1) != 1:
@@ -100,7 +103,7 @@ class ShardedBuffer:
         pool = ShardPool([], Registry(), [Status()] * shards)
         self._set_up(pool, capacities, streams, options, device)
         self._reader = Reader(pool, capacities, store)
-        self._start_shards(actor_options or {})
+        self._start_shards(actor_options or {}, for_shards.directory)
 
     def _set_up(
         self,
@@ -119,8 +122,9 @@ class ShardedBuffer:
         self._writing = threading.Lock()
         self._rotation = Rotation(capacities, streams)
 
-    def _start_shards(self, actor_options: Mapping[str, Any]) -> None:
+    def _start_shards(self, actor_options: Mapping[str, Any], directory: Directory) -> None:
         pool, options = self._pool, self._host_options()
+        options["directory"] = directory
         if self._options.max_bytes:
             options["max_bytes"] = max(1, self._options.max_bytes // self.shards)
         actor = ray.remote(Shard).options(**_ACTOR_DEFAULTS | dict(actor_options))
@@ -267,7 +271,7 @@ class ShardedBuffer:
             description = {
                 "capacity": self.capacity,
                 "streams": self._streams,
-                "options": asdict(self._options),
+                "options": self._options.saved(),
                 "random": self._random.state,
                 "route": [self._rotation.turn, self._rotation.taken],
             }
@@ -295,7 +299,7 @@ class ShardedBuffer:
         folder = Path(path).expanduser().absolute()
         index = _folder.read_index(folder)
         with refusing_damage():
-            options = Options(**index["options"])
+            options = Options.from_saved(index["options"])
             schema = index["schema"] and Schema.from_json(index["schema"])
             sizes = {"shards": len(index["files"]), "streams": index["streams"]}
             capacity, saved_by = index["capacity"], str(index["author"])

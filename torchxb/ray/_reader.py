@@ -88,6 +88,7 @@ class Reader:
             capacity=capacity,
             raw_bytes=sum(part.raw_bytes for part in parts),
             held_bytes=sum(part.held_bytes for part in parts),
+            disk_bytes=sum(part.disk_bytes for part in parts),
             projected_bytes=projected * capacity // (sum(part.capacity for part in parts) or 1),
             fields=fields,
             instruction_set=store.kernels.instruction_set(),

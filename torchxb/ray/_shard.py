@@ -117,6 +117,8 @@ class Shard:
             is_alike = table.schema is None or (schema and table.schema.leaves == schema.leaves)
             if table.capacity != self._ring.table.capacity or table.streams < 2 or not is_alike:
                 raise FormatError(f"{path} is not a shard of this buffer")
+            if directory := self._ring.table.store.options.directory:
+                table.store.move_to_directory(str(directory))
             self._ring, self._saved = ring, ring.inserted
         return self._note_change(), None
 

@@ -11,7 +11,7 @@ from stable_baselines3.common.utils import get_device
 
 from torchxb._core.array import Column, CompressedArray
 from torchxb._core.options import OptionValues
-from torchxb._io import archive, snapshot
+from torchxb._io import archive, mapped, snapshot
 from torchxb._io.archive import FilePath, refusing_damage
 from torchxb._io.snapshot import ColumnForm
 from torchxb.sb3 import _attributes, _convert
@@ -69,17 +69,21 @@ class SavedBuffer(CompressedBuffer):
             archive.write(path, state)
 
     @classmethod
-    def load(cls, path: FilePath, device: torch.device | str = "cpu") -> Self:
+    def load(cls, path: FilePath, device: torch.device | str = "cpu", mmap: bool = False) -> Self:
         """Reads what `save` wrote. It runs no code from the file.
 
         :param path: The file's name. `~` is expanded
         :param device: Where samples go
+        :param mmap: Whether to map the file instead, so that it need not fit in memory and
+            processes share it. It is never written: new transitions go to memory
         :return: A buffer of this class, with the file's transitions, options and attributes
         :raises FormatError: If the file is damaged, holds another kind of buffer, or is too new
         :raises MemoryError: If the buffer does not fit in memory
         :raises TypeError: If this is a subclass whose constructor lacks its base's arguments
         """
-        return cls._from_file(snapshot.read_file(path, cls._KIND), device)
+        if mmap:
+            mapped.send_by_path(cls)
+        return cls._from_file(snapshot.read_file(path, cls._KIND, mmap), device)
 
     @classmethod
     def from_sb3(cls, stock: buffers.ReplayBuffer | None, **options: Unpack[OptionValues]) -> Self:

@@ -11,7 +11,7 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 from stable_baselines3.common.vec_env import VecNormalize
 
 from torchxb._core.array import Column
-from torchxb._core.options import Backend, Options, Storage
+from torchxb._core.options import Backend, Directory, Options, Storage
 from torchxb.sb3._files import SavedBuffer
 from torchxb.sb3._n_step import check_gamma, check_n_step, n_step_returns
 from torchxb_kernels.interface import Array, Assignment
@@ -38,7 +38,9 @@ class ReplayBuffer(SavedBuffer, buffers.ReplayBuffer):
     :param storage: `host`, or `device` to keep the compressed pages in device memory too
     :param pin_memory: False keeps the pages pageable on CUDA
     :param max_bytes: A budget: an `add` that would pass it raises MemoryError
+    :param directory: A folder whose disk holds the compressed pages, in place of memory
     :raises ValueError: If a size or an option is impossible
+    :raises OSError: If no file can be made in `directory`
     :raises BackendUnavailableError: If `backend` cannot run here
 
     >>> from stable_baselines3 import DQN
@@ -77,11 +79,12 @@ class ReplayBuffer(SavedBuffer, buffers.ReplayBuffer):
         storage: Storage = "host",
         pin_memory: bool | None = None,
         max_bytes: float | None = None,
+        directory: Directory = None,
     ) -> None:
         check_n_step(n_steps, gamma)
         self.n_steps, self.gamma = int(n_steps), gamma
         rows = max(buffer_size // max(n_envs, 1), 1)
-        options = Options(codec, backend, storage, pin_memory, max_bytes)
+        options = Options(codec, backend, storage, pin_memory, max_bytes, directory)
         self._set_up(rows, observation_space, action_space, device, n_envs, options)
         self.optimize_memory_usage = optimize_memory_usage
         self.handle_timeout_termination = handle_timeout_termination
@@ -110,6 +113,7 @@ class ReplayBuffer(SavedBuffer, buffers.ReplayBuffer):
         :param infos: Each environment's info, whose `TimeLimit.truncated` marks a time limit
         :raises ValueError: If a value has the wrong shape
         :raises MemoryError: If the step would pass `max_bytes`
+        :raises OSError: If the disk of `directory` is full
         """
         timeouts = []
         if self.handle_timeout_termination:

@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from torchxb._core.array import Column, CompressedArray
 from torchxb._core.backends import host_kernels
-from torchxb._core.options import Backend, Options, Storage
+from torchxb._core.options import Backend, Directory, Options, Storage
 from torchxb._core.values import as_array
 from torchxb.sb3._base import CompressedBuffer
 from torchxb_kernels.interface import Array, Assignment
@@ -36,7 +36,9 @@ class RolloutBuffer(CompressedBuffer, buffers.RolloutBuffer):
     :param storage: `host`, or `device` to keep the compressed pages in device memory too
     :param pin_memory: False keeps the pages pageable on CUDA
     :param max_bytes: A budget: an `add` that would pass it raises MemoryError
+    :param directory: A folder whose disk holds the compressed pages, in place of memory
     :raises ValueError: If a size or an option is impossible
+    :raises OSError: If no file can be made in `directory`
     :raises BackendUnavailableError: If `backend` cannot run here
 
     >>> from stable_baselines3 import PPO
@@ -68,8 +70,9 @@ class RolloutBuffer(CompressedBuffer, buffers.RolloutBuffer):
         storage: Storage = "host",
         pin_memory: bool | None = None,
         max_bytes: float | None = None,
+        directory: Directory = None,
     ) -> None:
-        options = Options(codec, backend, storage, pin_memory, max_bytes)
+        options = Options(codec, backend, storage, pin_memory, max_bytes, directory)
         self._set_up(buffer_size, observation_space, action_space, device, n_envs, options)
         self.gae_lambda = gae_lambda
         self.gamma = gamma
@@ -97,6 +100,7 @@ class RolloutBuffer(CompressedBuffer, buffers.RolloutBuffer):
         :raises ValueError: If a value has the wrong shape
         :raises IndexError: If the rollout is already complete
         :raises MemoryError: If the step would pass `max_bytes`
+        :raises OSError: If the disk of `directory` is full
         """
         self._add_row(obs, action, reward, episode_start, value, log_prob)
 

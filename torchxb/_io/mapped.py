@@ -1,0 +1,173 @@
+"""A saved file that is mapped instead of read, and how other processes get a buffer on it.
+
+Note [By path]
+Multiprocessing has a pickler of its own, and while that reduces a buffer `is_sending` is true. The
+state then says where in the file its pages and columns are, and carries only what differs from the
+file: new pages, and the chunks of a column that have been written to. Columns are compared with the
+file, since SB3's are plain arrays that anyone may write to. The receiver checks that the path still
+names the same file, and not the records, which the sender has checked. Every other pickler, and
+this one too once the file has been replaced, gets a state that stands alone.
+"""
+
+import errno
+import io
+import math
+import mmap
+import os
+import pickle
+import sys
+from collections.abc import Callable
+from contextvars import ContextVar
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, Self
+
+import numpy as np
+
+from torchxb._core import disk
+from torchxb._core.disk import Extent, Region, region_of
+from torchxb_kernels.interface import Array
+
+_COMPARED_BYTES = 1 << 16
+
+is_sending = ContextVar("is_sending", default=False)
+
+
+class MappedFile(Region):
+    """The whole of a saved file, read-only."""
+
+    is_saved = True
+    path: str
+    identity: tuple[int, ...]
+
+    @classmethod
+    def of(cls, descriptor: int, path: str) -> Self:
+        file = cls(descriptor, 0, access=mmap.ACCESS_READ)
+        file.path, file.identity = os.path.realpath(path), _identity(os.fstat(descriptor))
+        return file
+
+    def is_at_path(self) -> bool:
+        try:
+            return _identity(os.stat(self.path)) == self.identity
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
+            return False
+
+    def column(
+        self, descriptor: int, start: int, size: int, shape: tuple[int, ...], dtype: np.dtype[Any]
+    ) -> Array:
+        """An array of `size` bytes from `start` and then zeros. Writes to it stay in memory."""
+        total, skew = math.prod(shape) * dtype.itemsize, start % mmap.ALLOCATIONGRANULARITY
+        saved = self.array()[start : start + size]
+        if sys.platform == "win32" or start % dtype.alignment or size < mmap.PAGESIZE:
+            array = np.zeros(shape, dtype)
+            _bytes_of(array)[:size] = saved
+            return array
+        # The file's next member begins in the last of the system's pages, so that one is copied.
+        mapped = (skew + size) // mmap.PAGESIZE * mmap.PAGESIZE
+        region = disk.overlaid(skew + total, descriptor, start - skew, mapped, shared=False)
+        region.array()[mapped : skew + size] = saved[mapped - skew :]
+        region.source = Extent(self, start, size)
+        return np.ndarray(shape, dtype, region, skew)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _mapped_again, (self.path, self.identity)
+
+
+def send_by_path(cls: type) -> None:
+    """Has multiprocessing follow Note [By path] for this class. It looks up no base classes."""
+    ForkingPickler.register(cls, _reduce)
+
+
+def pages_by_path(pages: list[Array]) -> Any:
+    """What unpickles as these pages, or None if none of them is in a file that can be sent."""
+    regions = list(map(region_of, pages))
+    file = next((region for region in regions if isinstance(region, MappedFile)), None)
+    if file is None or not file.is_at_path():
+        return None
+    first = file.array().ctypes.data
+    places = [
+        (page.ctypes.data - first, len(page)) if region is file else page
+        for page, region in zip(pages, regions, strict=True)
+    ]
+    return Call(_pages, file, places)
+
+
+def column_by_path(array: Array, rows: int) -> Any:
+    """What unpickles as this column, which is zeros after `rows`. None if it is in no such file."""
+    region = region_of(array)
+    if region is None or region.source is None or not region.source.file.is_at_path():
+        return None
+    file, start, size = region.source
+    now = region.array()[start % mmap.ALLOCATIONGRANULARITY :]
+    if not array.flags.c_contiguous or array.nbytes != len(now):  # It is a part of the column.
+        return None
+    saved, changes = (
+        file.array()[start : start + size],
+        {size: now[size : array[:rows].nbytes].copy()},
+    )
+    for at in range(0, size, _COMPARED_BYTES):
+        chunk = slice(at, min(at + _COMPARED_BYTES, size))
+        if now[chunk].tobytes() != saved[chunk].tobytes():
+            changes[at] = now[chunk].copy()
+    return Call(_column, region.source, array.shape, array.dtype.str, changes)
+
+
+class Call:
+    """Unpickles as `function(*arguments)`."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._reduced = function, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced
+
+
+def _reduce(buffer: Any) -> Any:
+    token = is_sending.set(True)
+    try:
+        function, arguments, *rest = buffer.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+    finally:
+        is_sending.reset(token)
+    return _receive, (function, arguments), *rest
+
+
+def _receive(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    buffer = function(*arguments)
+    send_by_path(type(buffer))  # A DDP rank passes it on to its own workers.
+    return buffer
+
+
+def _identity(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _require_same(file: io.FileIO, path: str, identity: tuple[int, ...]) -> None:
+    if _identity(os.fstat(file.fileno())) != identity:
+        problem = "a mapped buffer was sent to this process, but its file has since been replaced"
+        raise OSError(errno.ESTALE, problem, path)
+
+
+def _mapped_again(path: str, identity: tuple[int, ...]) -> MappedFile:
+    with io.FileIO(path) as opened:
+        _require_same(opened, path, identity)
+        return MappedFile.of(opened.fileno(), path)
+
+
+def _pages(file: MappedFile, places: list[Any]) -> list[Array]:
+    data = file.array()
+    return [data[at[0] : at[0] + at[1]] if type(at) is tuple else at for at in places]
+
+
+def _column(source: Extent, shape: tuple[int, ...], dtype: str, changes: dict[int, Array]) -> Array:
+    file, start, size = source
+    with io.FileIO(file.path) as opened:
+        _require_same(opened, file.path, file.identity)
+        array: Array = file.column(opened.fileno(), start, size, shape, np.dtype(dtype))
+    for at, chunk in changes.items():
+        _bytes_of(array)[at : at + len(chunk)] = chunk
+    if (region := region_of(array)) is not None:
+        region.changed_bytes = sum(len(chunk) for at, chunk in changes.items() if at < size)
+    return array
+
+
+def _bytes_of(array: Array) -> Array:
+    return array.reshape(-1).view(np.uint8)
