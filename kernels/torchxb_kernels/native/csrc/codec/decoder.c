@@ -17,14 +17,20 @@ static void copy_frame(const Decoder *d, uint8_t *out, const uint8_t *frame, siz
     else memcpy(out, frame, length);
 }
 
-/* Writes a frame to `out`, and to `second_out` unless that is null. A frame that is not `needed_again`
- * skips the cache, if its kind can be emitted. Any other is decoded in the output, unless that is streamed
- * and so must not be read. */
-static void write_frame(Decoder *d, uint64_t at, size_t length, uint8_t *out, uint8_t *second_out,
-                        int needed_again) {
+/* Whether the frame at `later` is a delta against the one at `at`. */
+static int is_base_of(const Field *field, uint64_t at, uint64_t later, size_t length) {
     Record record;
-    int can_emit = at && read_record(d->field, at, length, &record) && txb_kinds[record.kind].emit;
-    if (can_emit && !needed_again) {
+    return later > at && read_record(field, later, length, &record) && record.base_at == at;
+}
+
+/* Writes a frame to `out`, and to `second_out` unless that is null. `later` is the next frame's record.
+ * A frame that is not needed again skips the cache, if its kind can be emitted. Any other is decoded in
+ * the output, unless that is streamed and so must not be read. */
+static void write_frame(Decoder *d, uint64_t at, uint64_t later, size_t length, uint8_t *out, uint8_t *second_out) {
+    Record record;
+    const int kind = at && read_record(d->field, at, length, &record) ? record.kind : KIND_COUNT;
+    const int can_emit = kind != KIND_COUNT && txb_kinds[kind].emit;
+    if (can_emit && !d->is_in_sequence && !is_base_of(d->field, at, later, length)) {
         if (!txb_base_frame(&d->cache, &record, length)) return;
         uint8_t *base = txb_own_frame(&d->cache, record.base_at, length);
         if (base) {
@@ -32,15 +38,10 @@ static void write_frame(Decoder *d, uint64_t at, size_t length, uint8_t *out, ui
             return;
         }
     }
-    const uint8_t *frame = txb_frame(&d->cache, at, length, d->has_slack && !d->is_streaming && !can_emit ? out : NULL);
+    uint8_t *place = d->has_slack && !d->is_streaming && !can_emit ? out : NULL;
+    const uint8_t *frame = kind == KIND_RAW ? record.payload : txb_frame(&d->cache, at, length, place);
     if (frame && frame != out) copy_frame(d, out, frame, length);
     if (frame && second_out) copy_frame(d, second_out, frame, length);
-}
-
-/* Whether the frame at `later` is a delta against the one at `at`. */
-static int is_base_of(const Field *field, uint64_t at, uint64_t later, size_t length) {
-    Record record;
-    return later > at && read_record(field, later, length, &record) && record.base_at == at;
 }
 
 static void interleave_stack(Decoder *d, const Stack *stack, uint8_t *out) {
@@ -81,8 +82,7 @@ static int decode_item(Decoder *d, size_t item) {
         for (size_t f = c && shares_frames ? stack->frames - 1 : 0; f < stack->frames && !d->cache.status; f++) {
             uint8_t *second_out = shares_frames && !c && f ? outs[1] + (f - 1) * length : NULL;
             uint64_t later = f + 1 < stack->frames ? stack->at[f + 1] : last->at[last->frames - 1];
-            int needed_again = d->is_in_sequence || is_base_of(d->field, stack->at[f], later, length);
-            write_frame(d, stack->at[f], length, outs[c] + f * length, second_out, needed_again);
+            write_frame(d, stack->at[f], later, length, outs[c] + f * length, second_out);
         }
     }
     return d->cache.status;
@@ -95,40 +95,60 @@ static void prefetch(const Field *field, uint64_t at, size_t size) {
 
 /* Note [Prefetching]
  * A stack leads to records and those to their bases, each a cache miss, and a record's size is known
- * only once its header has arrived. So each item is visited several times before it is decoded. Visit
- * 0 fetches its stacks and visit 1 the headers of their records. Each later visit fetches the payloads
- * whose headers the last one fetched, and the headers of their bases. */
-enum { VISITS = 2 + MAX_CHAIN };
-enum { PREFETCHED_BYTES = 1024 }; /* of a payload; the processor fetches the rest as it is read */
+ * only once its header has arrived. So a group of items is walked breadth first before it is decoded.
+ * Each pass asks for all that the next one reads, and the misses of the whole group overlap. */
+enum { GROUP_ITEMS = 8, GROUP_RECORDS = 256 }; /* From 4 to 16 items, the times are within 5%. */
+enum { PREFETCHED_BYTES = 512 }; /* of a payload; the processor fetches the rest as it is read */
 
-/* `seen` holds the last base met at each depth, since the frames of an item mostly share theirs. */
-static void prefetch_chain(Decoder *d, uint64_t at, size_t length, int visit, uint64_t *seen) {
-    const Field *field = d->field;
-    Record record;
-    for (int depth = 0; depth + 1 < visit; depth++) {
-        if (!read_record(field, at, length, &record)) return;
-        if (depth + 2 == visit && !txb_find_root(&d->cache, &record, length))
-            prefetch(field, at, smaller(record.size, PREFETCHED_BYTES));
-        if (!record.base_at || record.base_at == seen[depth]) return;
-        at = seen[depth] = record.base_at;
-    }
-    prefetch(field, at, RECORD_HEADER);
+typedef struct {
+    uint64_t at;
+    size_t length;
+} Wanted;
+
+static void prefetch_stacks(const Decoder *d, size_t first) {
+    const Batch *batch = d->batch;
+    for (size_t i = first; i < smaller(first + GROUP_ITEMS, batch->items); i++)
+        for (size_t c = 0; c < batch->columns; c++) prefetch(d->field, (uint64_t)batch->refs[c][i], STACK_HEADER);
 }
 
-static void prefetch_item(Decoder *d, size_t item, int visit) {
-    const Field *field = d->field;
+/* Lists the records that the group's stacks link to, and asks for their headers. */
+static size_t list_records(const Decoder *d, size_t first, Wanted *wanted) {
     const Batch *batch = d->batch;
-    uint64_t newest = 0, seen[MAX_CHAIN] = {0};
+    size_t count = 0;
     Stack stack;
-    for (size_t c = 0; c < batch->columns && item < batch->items; c++) {
-        if (visit == 0) prefetch(field, (uint64_t)batch->refs[c][item], STACK_HEADER);
-        if (visit == 0 || !read_stack(field, batch->refs[c][item], &stack)) continue;
-        for (size_t f = 0; f < stack.frames; f++) {
-            if (stack.at[f] <= newest) continue; /* The frame is zeros, or the column before has it too. */
-            newest = stack.at[f];
-            prefetch_chain(d, newest, stack.frame_bytes, visit, seen);
+    for (size_t i = first; i < smaller(first + GROUP_ITEMS, batch->items); i++) {
+        uint64_t newest = 0;
+        for (size_t c = 0; c < batch->columns && read_stack(d->field, batch->refs[c][i], &stack); c++) {
+            for (size_t f = 0; f < stack.frames && count < GROUP_RECORDS; f++) {
+                if (stack.at[f] <= newest) continue; /* The frame is zeros, or the column before has it too. */
+                wanted[count++] = (Wanted){newest = stack.at[f], stack.frame_bytes};
+                prefetch(d->field, newest, RECORD_HEADER);
+            }
         }
     }
+    return count;
+}
+
+/* Asks for the listed records' payloads and the headers of their bases, and lists those in their place. */
+static size_t list_bases(Decoder *d, Wanted *wanted, size_t count) {
+    size_t bases = 0;
+    Record record;
+    for (size_t i = 0; i < count; i++) {
+        const size_t length = wanted[i].length;
+        if (!read_record(d->field, wanted[i].at, length, &record) || txb_find_root(&d->cache, &record, length)) continue;
+        for (size_t at = 0; at < smaller(record.size + 63, PREFETCHED_BYTES); at += 64) PREFETCH(record.payload + at);
+        if (!record.base_at || (bases && record.base_at == wanted[bases - 1].at)) continue;
+        wanted[bases++] = (Wanted){record.base_at, length};
+        prefetch(d->field, record.base_at, RECORD_HEADER);
+    }
+    return bases;
+}
+
+static void prefetch_group(Decoder *d, size_t first) {
+    Wanted wanted[GROUP_RECORDS];
+    size_t count = list_records(d, first, wanted);
+    prefetch_stacks(d, first + GROUP_ITEMS);
+    for (int depth = 0; depth < MAX_CHAIN; depth++) count = list_bases(d, wanted, count);
 }
 
 int txb_decode(const Isa *isa, const Field *field, const Batch *batch) {
@@ -138,10 +158,9 @@ int txb_decode(const Isa *isa, const Field *field, const Batch *batch) {
     };
     if (!batch->deferred) d.cache.workspace.expand = batch->expand;
     int status = 0;
-    for (int visit = 0; visit < VISITS; visit++)
-        for (int i = 0; i < VISITS - visit; i++) prefetch_item(&d, (size_t)i, visit);
+    prefetch_stacks(&d, 0);
     for (size_t i = 0; i < batch->items && !status; i++) {
-        for (int visit = 0; visit < VISITS; visit++) prefetch_item(&d, i + VISITS - visit, visit);
+        if (i % GROUP_ITEMS == 0) prefetch_group(&d, i);
         status = decode_item(&d, i);
         if (status == TXB_DEFERRED && batch->deferred) batch->deferred[i] = 1, status = 0;
     }
