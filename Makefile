@@ -50,6 +50,7 @@ lint: .venv/with-dev
 	$(BIN)/mypy
 
 bench: .venv/with-bench
+	$(BIN)/pip install --quiet --no-deps $(filter-out pygame==%,$(PUSHT))
 	$(BIN)/python benchmarks/benchmark.py
 
 $(BIN)/python:
