@@ -6,6 +6,9 @@
 
 Each step is stored once. `sample_around` makes the stacks of two frames and the chunks of 16
 actions when a batch is read, and marks the actions that lie past an episode's end.
+
+The script nearly always solves the task. A few minutes on a CPU teach its clone only the rough
+shape of the moves: after 100 episodes and 1,500 updates it covers about a tenth of the goal.
 """
 
 import argparse
