@@ -67,6 +67,21 @@ def files(results: Results) -> str:
     return markdown(header, rows)
 
 
+def torchrl(results: Results) -> str:
+    figures = results["torchrl"]
+    measures = {"Bytes a step": figures["bytes a step"]}
+    for call, t in figures["microseconds"].items():
+        measures[f"`{call}`, µs" if "(" in call else f"{call}, µs"] = t
+    rows = [[name, *map(number, t.values()), times(*t.values())] for name, t in measures.items()]
+    header = ["", *(f"`{name}`" for name in figures["bytes a step"]), "Gain"]
+    (few, quick), (many, slow) = figures["slices by size"].items()
+    return (
+        f"{markdown(header, rows)}\n\n"
+        f"The slices take {slow / quick:.2f} times as long from {int(many):,} steps as from "
+        f"{int(few):,}."
+    )
+
+
 def sequences(results: Results) -> str:
     calls = results["sequences"]["microseconds"]
     rows = [[f"`{c}`" if "(" in c else c, number(us / 1e3)] for c, us in calls.items()]

@@ -21,7 +21,7 @@ from torchxb._cli.timing import keep_freed_memory
 RESULTS = Path(__file__).resolve().parents[1] / "results"
 BENCHMARKS = (
     *("peers", "codecs", "training", "growth", "vectors"),
-    *("tensor", "sequences", "streams", "priorities", "threads", "devices", "ray"),
+    *("tensor", "sequences", "streams", "priorities", "torchrl", "threads", "devices", "ray"),
 )
 
 

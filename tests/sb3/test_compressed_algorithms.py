@@ -123,6 +123,13 @@ def test_options_come_from_the_class_and_then_from_the_model(algorithm, tmp_path
     assert loaded.max_bytes == 10**8
 
 
+def test_a_loaded_stock_buffer_goes_to_the_directory(tmp_path):
+    model_of(DQN, wrap=plain).learn(20).save_replay_buffer(tmp_path / "buffer")
+    model = model_of(DQN, wrap=partial(compressed, directory=tmp_path))
+    model.load_replay_buffer(tmp_path / "buffer")
+    assert model.replay_buffer.stats().disk_bytes > 0
+
+
 def test_the_callers_dict_is_not_changed():
     kwargs = {"codec": "rle", "handle_timeout_termination": False}
     model_of(DQN, n_steps=2, replay_buffer_kwargs=kwargs)

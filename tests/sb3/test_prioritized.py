@@ -177,8 +177,20 @@ def through_a_file(buffer):
     return PrioritizedReplayBuffer.load("buffer.zip")
 
 
+def through_a_mapping(buffer):
+    buffer.save("buffer.zip")
+    return PrioritizedReplayBuffer.load("buffer.zip", mmap=True)
+
+
 @pytest.mark.parametrize(
-    "clone", [through_a_file, copy.copy, copy.deepcopy, lambda b: pickle.loads(pickle.dumps(b))]
+    "clone",
+    [
+        through_a_file,
+        through_a_mapping,
+        copy.copy,
+        copy.deepcopy,
+        lambda b: pickle.loads(pickle.dumps(b)),
+    ],
 )
 def test_a_copy_goes_on_as_the_original_would(clone, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -2,6 +2,7 @@
 
 from functools import cache
 
+import numpy as np
 import torch
 from tensordict import TensorDict, is_tensor_collection
 from torch.utils._pytree import tree_flatten
@@ -64,6 +65,7 @@ class Pair:
         results = []
         for buffer in self.ours, self.theirs:
             torch.manual_seed(seed)
+            np.random.seed(seed)  # The prioritised samplers draw from NumPy.
             results.append(call(buffer))
         if results[1] is not None:
             assert_same(*results)

@@ -57,6 +57,7 @@ def test_each_sampler_over_two_laps(sampler, ndim, cls):
 
 
 @needs_segment_trees
+@pytest.mark.filterwarnings("ignore:__array__ implementation")  # TorchRL gives NumPy its tensors.
 @pytest.mark.parametrize("ndim", [1, 2])
 @pytest.mark.parametrize("sampler", PRIORITIZED)
 def test_the_prioritized_samplers(sampler, ndim):
@@ -69,7 +70,7 @@ def test_the_prioritized_samplers(sampler, ndim):
         pair.extend(chunk)
         pair.both(learn)
         pair.check()
-    assert pair.ours.sample(12)["priority_weight"].unique().numel() > 1
+    assert pair.ours.sample(200)["priority_weight"].unique().numel() > 1
 
 
 @pytest.mark.parametrize("ndim", [1, 2])

@@ -127,6 +127,20 @@ def test_loads_keeps_the_new_storages_budget(tmp_path):
     assert storage.max_bytes == 10**8
 
 
+def test_a_storage_in_a_directory_stays_on_the_disk_after_loads(tmp_path):
+    pair = Pair(directory=tmp_path)
+    for _ in range(2):
+        pair.extend(rollout(steps=20).reshape(-1))
+        pair.check()
+        pair.ours.dumps(tmp_path / "saved")
+        pair.ours.loads(tmp_path / "saved")
+        stats = pair.ours.storage.stats()
+        assert stats.disk_bytes > stats.held_bytes
+    pair.extend(rollout(steps=30).reshape(-1))
+    pair.check()
+    assert pair.ours.storage.stats().disk_bytes > 0
+
+
 @pytest.mark.parametrize("arguments", [{"max_size": 60}, {"max_size": 50, "ndim": 2}])
 def test_loads_refuses_another_size(arguments, tmp_path):
     saved(tmp_path)

@@ -64,11 +64,16 @@ def dump(
     }
 
 
-def load(state: dict[str, Any], in_epochs: bool = False) -> tuple[Store, dict[Any, Column]]:
-    """Uses the arrays of `state` in place. Raises FormatError unless every item can be decoded."""
+def load(
+    state: dict[str, Any], in_epochs: bool = False, options: Options | None = None
+) -> tuple[Store, dict[Any, Column]]:
+    """Uses the arrays of `state` in place. Raises FormatError unless every item can be decoded.
+
+    `options` take the place of the saved ones.
+    """
     with refusing_damage():
         check_version(state.get("format"))
-        store = _store_for(Options.from_saved(state["options"]), in_epochs)
+        store = _store_for(options or Options.from_saved(state["options"]), in_epochs)
         saved = state["columns"]
         arrays = {name: _load_array(saved[name]) for name in saved}
         columns: dict[Any, Column] = {name: arrays[name].array for name in saved}

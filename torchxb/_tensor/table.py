@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import torch
 
+from torchxb._core.options import Options
 from torchxb._core.stats import Stats
 from torchxb._core.values import whole_number
 from torchxb._io import snapshot
@@ -188,9 +189,11 @@ class Table:
         }
 
     @classmethod
-    def from_state(cls, state: dict[str, Any], device: torch.device) -> Self:
+    def from_state(
+        cls, state: dict[str, Any], device: torch.device, options: Options | None = None
+    ) -> Self:
         """Takes over the arrays of `state`. Raises FormatError if it is damaged."""
-        store, columns = snapshot.load(state)
+        store, columns = snapshot.load(state, options=options)
         with refusing_damage():
             table = cls(store, state["capacity"], state["streams"], device)
             if columns or state["schema"] is not None:

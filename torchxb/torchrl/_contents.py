@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from torchxb._core.array import Column
+from torchxb._core.options import Options
 from torchxb._core.values import whole_number
 from torchxb._io.archive import refusing_damage
 from torchxb._store.store import Store
@@ -221,10 +222,12 @@ class Contents:
         return self.table.state(for_file, self._used) | own
 
     @classmethod
-    def from_state(cls, state: dict[str, Any], device: torch.device) -> Self:
+    def from_state(
+        cls, state: dict[str, Any], device: torch.device, options: Options | None = None
+    ) -> Self:
         """Takes over the arrays of `state`. Raises FormatError if it is damaged."""
         self = cls.__new__(cls)
-        table = self.table = Table.from_state(state, device)
+        table = self.table = Table.from_state(state, device, options)
         with refusing_damage():
             self.shape = torch.Size(whole_number("shape", n, 1) for n in state["shape"])
             self.outline = state["outline"]

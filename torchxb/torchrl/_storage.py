@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import replace
 from functools import cached_property
 from multiprocessing.context import get_spawning_popen
 from pathlib import Path
@@ -37,7 +37,8 @@ class _Checkpointer(StorageCheckpointerBase):  # type: ignore[misc]
             archive.write(folder / _FILE, storage._state(for_file=True))
 
     def loads(self, storage: "CompressedStorage", path: FilePath) -> None:
-        storage._restore(snapshot.read_file(Path(path) / _FILE, _KIND))
+        is_on_disk = storage._store.options.directory is not None  # It may not fit in memory.
+        storage._restore(snapshot.read_file(Path(path) / _FILE, _KIND, mmap=is_on_disk))
 
     def register_save_hook(self, hook: Any) -> None:
         raise TypeError("a CompressedStorage is saved as it is, so it takes no hooks")
@@ -280,8 +281,8 @@ class CompressedStorage(StoreOwner, TensorStorage):  # type: ignore[misc]
         """The records keep their codec. The other options stay this storage's."""
         self._require_owner()
         with refusing_damage():
-            options = asdict(self._store.options) | {"codec": state["options"]["codec"]}
-        contents = Contents.from_state(state | {"options": options}, self._contents.table.device)
+            options = replace(self._store.options, codec=state["options"]["codec"])
+        contents = Contents.from_state(state, self._contents.table.device, options)
         with refusing_damage():
             ndim, names = whole_number("ndim", state["ndim"], 1), list(state["names"])
             shape, cursor = contents.shape[:ndim], state["cursor"]
