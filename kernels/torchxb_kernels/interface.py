@@ -169,7 +169,7 @@ class HostKernels(Protocol):
     def tree_find(self, levels: list[Array], leaves: Refs, points: Array, /) -> None:
         """Fills `leaves` with the leaf that each point falls in."""
 
-    # The rest are short cuts, which may decline: torchxb then does the same with NumPy.
+    # The rest are fast paths, which may decline: torchxb then does the same with NumPy.
 
     def fits(
         self, columns: list[Any], values: list[Any], at: Rows, any_shape: int, skipped: int, /
@@ -189,7 +189,7 @@ class HostKernels(Protocol):
     ) -> Appended:
         """Tries a whole write in one call: `put`, with the values of the `fields` encoded.
 
-        It stops at ENCODED if a block needs a new page, or if a page would lose its last reference.
+        It stops at ENCODED if a block needs a new page. Pages left unused are marked as idle.
         """
 
     def put(

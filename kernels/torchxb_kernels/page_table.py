@@ -26,6 +26,8 @@ class PageTable:
         # The PageCounts array of append.c, in the same rows: the references into the page now, all
         # that there have ever been, and the oldest page that its stacks lead to.
         self.counts = np.zeros((8, 3), np.int64)
+        self.idle: set[int] = set()  # every page that has no references, and perhaps others
+        self.may_have_dead = False  # whether a page became idle since the dead ones were dropped
 
     def insert(self, number: int, page: NDArray[np.uint8]) -> None:
         while self.entries[number % len(self.entries), 0] not in (_VACANT, number):

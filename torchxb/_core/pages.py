@@ -73,8 +73,6 @@ class Pages:
         self.page_bytes = 1 << geometry.shift
         self.head = self.page_bytes  # there is no page 0, so offset 0 can mean "zeros"
         self.floor = 0  # no page at or after this offset has gone
-        self.may_have_dead = False  # whether `drop_dead` has anything new to look at
-        self._idle: set[int] = set()  # every page that has no references, and perhaps others
         self._mapped: set[int] = set()  # the pages that are read from a saved file
         self.allocate_with(allocate)
 
@@ -194,15 +192,15 @@ class Pages:
 
     def drop_dead(self, forget_before: Callable[[int], None]) -> None:
         """See Note [When a page may go]. After an interruption, the next call finishes the work."""
-        if not self.may_have_dead:
+        if not self.table.may_have_dead:
             return
         table, (shift, span) = self.table, self.geometry
         last = self.head >> shift
         needed = scanned = last + 1  # the oldest page that the pages from `scanned` on lead to
         dead = []
-        for number in sorted(self._idle, reverse=True):
+        for number in sorted(self.table.idle, reverse=True):
             if table.uses(number):
-                self._idle.discard(number)
+                self.table.idle.discard(number)
                 continue
             for later in range(number + 1, min(number + span + 1, scanned)):
                 if table.uses(later):
@@ -217,8 +215,8 @@ class Pages:
         for number in dead:
             table.remove(number)
             self._mapped.discard(number)
-            self._idle.discard(number)
-        self.may_have_dead = False
+            self.table.idle.discard(number)
+        self.table.may_have_dead = False
 
     def state(self) -> dict[str, Any]:
         """The live pages. Full ones are shared, not copied."""
@@ -274,8 +272,8 @@ class Pages:
         self.table.insert(number, page)
 
     def _note_idle(self, numbers: Iterable[int]) -> None:
-        self.may_have_dead = True
-        self._idle.update(numbers)
+        self.table.may_have_dead = True
+        self.table.idle.update(numbers)
 
     def _counts_of(self, columns: Iterable[Refs]) -> Refs:
         """The table's counts, had these been the only references and led to no other page."""

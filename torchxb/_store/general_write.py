@@ -134,7 +134,7 @@ class GeneralWrite:
         for field in self._blocks:
             if field in self._compactions:
                 field.finish_compaction(self._compactions[field])
-            if field.pages.may_have_dead:
+            if field.pages.table.may_have_dead:
                 field.drop_dead_pages()
             if field.items_written >= field.review_at:
                 field.review(self._all.refs_of(field))

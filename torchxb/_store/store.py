@@ -4,7 +4,7 @@ A buffer keeps its data in columns, which it may hand out or replace as it likes
 fields and compressed arrays for large ones. The store makes them, writes rows to several at once,
 and gathers batches from them. It knows nothing of cursors, episodes or SB3.
 
-A usual sample is one call of `tensors`. A front that works on the values first calls `take`.
+A usual sample is one call of `tensors`. A buffer that works on the values first calls `take`.
 """
 
 import operator
@@ -146,6 +146,8 @@ class Store:
             )
             if outcome == WRITTEN:
                 for field in target.groups:
+                    if field.pages.table.may_have_dead:
+                        field.drop_dead_pages()
                     if field.items_written >= field.review_at:
                         field.review(target.refs_of(field))
                 return

@@ -45,6 +45,7 @@ class Encoder:
             table.counts,
             table.head,
             table.shift,
+            table,
             members,
         )
 

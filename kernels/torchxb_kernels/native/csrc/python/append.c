@@ -10,7 +10,7 @@
 enum { MAX_ITEMS = 256, MAX_FIELDS = 8 };
 enum { DECLINED, ENCODED, WRITTEN }; /* the Outcome of interface.py */
 enum { FIELDS, COLUMNS, VALUES, AT, ANY_SHAPE, STREAMS, THEN, ARGUMENTS };
-enum { ENCODER, LIKE, ENTRIES, COUNTS, HEAD, SHIFT, MEMBERS, FIELD_ARGUMENTS };
+enum { ENCODER, LIKE, ENTRIES, COUNTS, HEAD, SHIFT, TABLE, MEMBERS, FIELD_ARGUMENTS };
 
 /* A row of `PageTable.counts`. */
 typedef struct {
@@ -37,7 +37,7 @@ static int read_member(const NdArray *column, const NdArray *value, const NdArra
 
 /* One field's part of the write. */
 typedef struct {
-    PyObject *encoder;
+    PyObject *encoder, *table;
     const NdArray *like;
     Field pages; /* only the members that find a page */
     PageCounts *counts;
@@ -61,6 +61,7 @@ static int read_part(PyObject *tuple, const NdArray *streams, Part *part) {
     part->pages.shift = (unsigned)PyLong_AsLong(PyTuple_GetItem(tuple, SHIFT));
     if (PyErr_Occurred()) return 0;
     part->encoder = PyTuple_GetItem(tuple, ENCODER);
+    part->table = PyTuple_GetItem(tuple, TABLE);
     part->pages.table = (const PageEntry *)entries->data;
     part->pages.mask = (size_t)entries->shape[0] - 1;
     part->counts = (PageCounts *)counts->data;
@@ -84,25 +85,38 @@ static PageCounts *counts_at(const Part *part, uint64_t at) {
     return &part->counts[at >> part->pages.shift & part->pages.mask];
 }
 
-/* Counts references in or out. Returns 0 if that leaves some page with none. */
+/* Tells the PageTable that the page at this offset has no references. Returns 0 if memory ran out. */
+static int mark_idle(const Part *part, uint64_t at) {
+    PyObject *idle = PyObject_GetAttrString(part->table, "idle");
+    PyObject *number = idle ? PyLong_FromUnsignedLongLong(at >> part->pages.shift) : NULL;
+    int is_marked = number && PySet_Add(idle, number) == 0 &&
+                    PyObject_SetAttrString(part->table, "may_have_dead", Py_True) == 0;
+    Py_XDECREF(idle);
+    Py_XDECREF(number);
+    if (!is_marked) PyErr_Clear();
+    return is_marked;
+}
+
+/* Counts references in or out. Returns 0 if a page that is left with none could not be marked. */
 static int count_refs(const Part *part, const int64_t *refs, Py_ssize_t count, int uses, int added) {
-    int all_in_use = 1;
+    int is_done = 1;
     for (Py_ssize_t i = 0; i < count; i++) {
         if (!refs[i]) continue;
         PageCounts *page = counts_at(part, (uint64_t)refs[i]);
         page->added += added;
-        all_in_use &= (page->uses += uses) > 0;
+        page->uses += uses;
+        if (!page->uses && !added) is_done &= mark_idle(part, (uint64_t)refs[i]);
     }
-    return all_in_use;
+    return is_done;
 }
 
 /* With a `sign` of 1, counts the new references in and the rows' old ones out. -1 undoes that. */
 static int count_write(const Part *part, int sign) {
     const Input *input = &part->input;
-    int all_in_use = count_refs(part, part->refs, input->arrays * input->items, sign, sign);
+    int is_done = count_refs(part, part->refs, input->arrays * input->items, sign, sign);
     for (Py_ssize_t a = 0; a < input->arrays; a++)
-        all_in_use &= count_refs(part, part->row_refs[a], input->items, -sign, 0);
-    return all_in_use;
+        is_done &= count_refs(part, part->row_refs[a], input->items, -sign, 0);
+    return is_done;
 }
 
 static void store_block(const Part *part) {
@@ -150,7 +164,7 @@ static PyObject *append(PyObject *module, PyObject *const *args, Py_ssize_t coun
     for (part = parts; is_usual && part < end; part++) is_usual = read_members(columns, values, &rows, part);
     if (!is_usual) return result(DECLINED, NULL, 0);
 
-    /* Step two: encode. Python finishes a write that adds or frees a page. */
+    /* Step two: encode. Python finishes a write that needs a new page. */
     for (part = parts; part < end; part++) {
         if (!(part->block = txb_encode(part->encoder, &part->input, (uint64_t)*part->head, part->refs))) return NULL;
         part->room = (uint8_t *)locate(&part->pages, part->block->start, part->block->size);
