@@ -55,7 +55,6 @@ def test_a_million_rows_cost_nothing_until_they_are_written(our_class, shape):
                 *(replay_step(obs, next_obs) if our_class is ReplayBuffer else rollout_step(obs))
             )
     assert cost.peak < 200 * MB  # addresses only: SB3 asks for 28 GB or more
-    assert cost.resident < 40 * MB
     assert buffer.stats().held_bytes < 10 * images[0].nbytes / 4
     assert len(pickle.dumps(buffer)) < buffer.stats().held_bytes + 5 * images[0].nbytes
 
@@ -198,10 +197,29 @@ def fill_with_sprites(codec):
     print(resident() - before, buffer.stats().held_bytes - held)
 
 
+def start_a_million_rows():
+    """Prints each buffer's growth. In a used heap, calloc would touch the holes that it refills."""
+    buffers = []
+    for shape in (4, 84, 84), (3, 960, 720):
+        obs, next_obs = ({"camera": one[None]} for one in sprite_stacks(2, shape[1:], shape[0]))
+        steps = {ReplayBuffer: replay_step(obs, next_obs), RolloutBuffer: rollout_step(obs)}
+        for our_class, step in steps.items():
+            before = resident()
+            buffers.append(our_class(1_000_000, spaces.Dict(camera=image_space(*shape)), ACTIONS))
+            for _ in range(10):
+                buffers[-1].add(*step)
+            print(resident() - before)
+
+
 def in_a_fresh_process(call):
     script = f"import sys; sys.path += {sys.path!r}; import test_memory; test_memory.{call}"
     output = subprocess.check_output([sys.executable, "-c", script])
     return list(map(int, output.split()))
+
+
+@pytest.mark.slow
+def test_a_million_rows_are_not_resident_until_they_are_written():
+    assert max(in_a_fresh_process("start_a_million_rows()")) < 40 * MB
 
 
 @pytest.mark.slow
