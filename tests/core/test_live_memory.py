@@ -5,11 +5,14 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 
 from oracle import assert_same_bits
 from torchxb import TensorBuffer
 from torchxb._core.compaction import Compaction
 from torchxb._core.field import Field
+from torchxb._core.options import Options
+from torchxb._tensor.schema import Schema
 from torchxb.sb3 import ReplayBuffer
 from toys import image_space, noise, sprite_stacks
 from twins import ACTIONS, replay_step
@@ -52,10 +55,26 @@ def test_memory_and_files_follow_the_live_items(scene, rows, tmp_path):
         most = max(most, buffer.stats().held_bytes)
     buffer.save(tmp_path / "saved")
     assert max(most, (tmp_path / "saved").stat().st_size) < 1.6 * fresh.held_bytes + 2 * MB
-    assert most < 1.6 * fresh.projected_bytes + 2 * MB
+    assert fresh.projected_bytes < most < fresh.projected_bytes + 2 * MB
     expected = np.stack([frames(step) for step in range(end - rows, end)])
     for same in buffer, ReplayBuffer.load(tmp_path / "saved"):
         assert_same_bits(np.asarray(same.observations), expected)
+
+
+@pytest.mark.parametrize(
+    ("scene", "rows", "codec"),
+    [((128, 64, 30), 100, "rle"), ((2, 520, 8), 16, "none"), ((4, 64, 64), 400, "auto")],
+    ids=["old keys", "large pages", "nothing shared"],
+)
+def test_the_projection_foresees_the_peak_of_later_laps(scene, rows, codec):
+    frames, history = still_scene(*scene), []
+    buffer = ring(frames, rows, [], codec=codec)
+    for step in range(4 * rows):
+        buffer.add(*replay_step(frames(step), frames(step + 1)))
+        history.append(buffer.stats())
+    peak = max(stats.held_bytes for stats in history)
+    projections = [stats.projected_bytes for stats in history[rows - 1 :]]
+    assert peak - 2 * MB < min(projections) <= max(projections) < 1.1 * peak
 
 
 @pytest.mark.parametrize("scene", [(64, 48, 14), (1, 600, 60)], ids=SCENES)
@@ -126,7 +145,27 @@ def test_stats_say_when_auto_stores_frames_raw():
     assert buffer.stats().fields["x"].codec == "none"
 
 
-def test_an_item_over_the_size_limit_is_refused_with_exact_figures():
-    item = np.broadcast_to(np.uint8(0), (1 << 28) + 1)
-    with pytest.raises(ValueError, match="268,435,457 bytes, and the most is 268,435,456"):
-        TensorBuffer(1).add(item)
+OVERSIZED = {
+    "array": np.broadcast_to(np.uint8(0), (1 << 28) + 8),
+    "big-endian": np.broadcast_to(np.zeros((), ">f8"), (1 << 25) + 1),
+    "bfloat16": torch.zeros((), dtype=torch.bfloat16).expand((1 << 27) + 4),
+    "lists": [[0.0] * 8283] * 4051,
+    "list of arrays": [np.zeros(8283)] * 4051,
+    "list of tensors": [torch.zeros(8283, dtype=torch.int64)] * 4051,
+}
+
+
+@pytest.mark.parametrize("item", OVERSIZED.values(), ids=OVERSIZED)
+def test_an_item_over_the_size_limit_is_refused_before_it_is_converted(item):
+    message = "'x' takes 268,435,464 bytes, and the most is 268,435,456"
+    with mock.patch("torchxb._tensor.schema.as_array", side_effect=AssertionError):
+        with pytest.raises(ValueError, match=message):
+            TensorBuffer(1).add({"n": [1], "x": item})
+        with pytest.raises(ValueError, match=message):
+            TensorBuffer(1).extend({"x": [item] * 3})
+
+
+def test_a_plain_field_and_its_partner_have_no_size_limit():
+    item = OVERSIZED["array"]
+    schema = Schema.infer({"x": item, "next_x": item}, False, Options({"x": "plain"}))
+    assert schema.groups == [[0, 1]]

@@ -22,12 +22,14 @@ SLACK_BYTES = 3 << 19  # this much waste is never worth a copy
 _trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
-def is_wasteful(pages: Pages, live_bytes: int) -> bool:
-    """Allows a dead page's worth if it can, so that a ring of large frames is not copied.
+def allowed_waste(pages: Pages, live_bytes: int) -> int:
+    """Besides SLACK_BYTES. A whole page if possible, so a ring of large frames is not copied."""
+    return max(live_bytes // 5, min(pages.page_bytes, 3 * live_bytes // 5))
 
-    The pages of a mapped file cost nothing, so a copy of them would only take more memory.
-    """
-    allowed = max(live_bytes // 5, min(pages.page_bytes, 3 * live_bytes // 5))
+
+def is_wasteful(pages: Pages, live_bytes: int) -> bool:
+    """The pages of a mapped file cost nothing, so a copy of them would only take more memory."""
+    allowed = allowed_waste(pages, live_bytes)
     return pages.held_bytes - pages.mapped_bytes > live_bytes + allowed + SLACK_BYTES
 
 

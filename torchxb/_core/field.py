@@ -10,7 +10,13 @@ from typing import Any
 import numpy as np
 
 from torchxb._core.codecs import Codec, expand
-from torchxb._core.compaction import SLACK_BYTES, Compaction, is_wasteful, return_freed_memory
+from torchxb._core.compaction import (
+    SLACK_BYTES,
+    Compaction,
+    allowed_waste,
+    is_wasteful,
+    return_freed_memory,
+)
 from torchxb._core.disk import DirectoryError
 from torchxb._core.layout import LayoutFinder
 from torchxb._core.lock import Guard, commit
@@ -289,6 +295,25 @@ class Field:
         items, head = self._marks[0]
         recent = self.items_written - items
         return (self.pages.head - head) / recent if recent else None
+
+    def projected_bytes(self, items: int, is_ring: bool) -> float:
+        """The pages in memory when full. For a ring it is their peak over many laps.
+
+        The first SLACK_BYTES of dead records are left out, or they would dwarf a small field.
+        """
+        pages, capacity, held = self.pages, self.spec.capacity, self.pages.held_bytes
+        if pages.is_in_directory:
+            return 0
+        unused = capacity - max(items, min(self.items_written, capacity))  # as after a reset
+        growth = unused * (self.recent_bytes_per_item() or held / max(items, 1))
+        peak = held + growth
+        if is_ring:
+            live = round(min(held, max(pages.estimate_live_bytes(), self._measured[0])) + growth)
+            dead = allowed_waste(pages, live) + live // _REVIEWS_A_LAP  # just before a compaction
+            if not self._copied_bytes:
+                dead = min(dead, pages.estimate_trailing_bytes() - SLACK_BYTES)
+            peak = max(peak, live + dead)
+        return peak - pages.mapped_bytes
 
     def restore(self, state: dict[str, Any], live_refs: list[Refs]) -> None:
         """Takes the pages of `Pages.state`. Raises ValueError unless all live items decode."""

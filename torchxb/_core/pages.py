@@ -21,6 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchxb._core.disk import DiskAllocator, region_of
+from torchxb._core.stats import format_bytes
 from torchxb_kernels.format import LINK, MAX_CHAIN, MAX_FRAMES, RECORD_HEADER, SLACK, STACK_HEADER
 from torchxb_kernels.interface import Assignment, Refs
 from torchxb_kernels.page_table import ADDED, OLDEST, USES, PageTable
@@ -30,6 +31,14 @@ _MAX_SPAN_BYTES = 1 << 31
 _MOST_OVERHEAD = SLACK + STACK_HEADER.size + MAX_FRAMES * (LINK.size + RECORD_HEADER.size)
 
 Allocate: TypeAlias = Callable[[int], NDArray[np.uint8]]
+
+
+def check_item_size(name: str, item_bytes: int) -> None:
+    if item_bytes > MAX_ITEM_BYTES:
+        raise ValueError(
+            f"an item of {name!r} takes {item_bytes:,} bytes, and the most is "
+            f"{MAX_ITEM_BYTES:,} ({format_bytes(MAX_ITEM_BYTES)}): split it into several fields"
+        )
 
 
 class Geometry(NamedTuple):
@@ -125,6 +134,18 @@ class Pages:
         rows = np.flatnonzero(table.counts[:, USES] > 0)
         sizes = np.minimum(self.head - (table.entries[rows, 0] << table.shift), self.page_bytes)
         return int(sizes @ (table.counts[rows, USES] / table.counts[rows, ADDED]))
+
+    def estimate_trailing_bytes(self) -> int:
+        """The dead bytes that a ring like this keeps behind its oldest item, if never compacted.
+
+        They are the rest of that item's page, and the earlier pages that its records lead to.
+        """
+        table, (shift, span) = self.table, self.geometry
+        in_use = table.counts[:, USES] > 0
+        back = int((table.entries[in_use, 0] - table.counts[in_use, OLDEST]).max(initial=0))
+        if 2 * back >= len(table.pages) > 2:  # The first keys are still in use, and may stay so.
+            back = span
+        return (back + 1) << shift
 
     def are_all_references(self, columns: list[Refs]) -> bool:
         """Whether no other array has references here, which moving the records would break."""

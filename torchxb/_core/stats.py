@@ -32,7 +32,7 @@ class Stats:
     :param capacity: The most items that the buffer holds
     :param raw_bytes: What the stored items would take in plain arrays
     :param held_bytes: What they take in memory: compressed data, indices and small fields
-    :param projected_bytes: `held_bytes` when full, if items go on as they have lately
+    :param projected_bytes: The peak of `held_bytes` once full, if items go on as they have lately
     :param fields: Each field's codec and back end, by name
     :param instruction_set: What the native back end runs on, such as `avx2`, or None without it
     :param disk_bytes: What the items take besides, in a `directory` or a mapped file

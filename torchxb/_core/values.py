@@ -1,5 +1,6 @@
 """Checks what callers pass, and brings it to a column's shape and dtype as NumPy would."""
 
+import math
 import operator
 from collections import UserList, deque
 from typing import Any
@@ -41,6 +42,22 @@ def as_array(value: Any) -> Array:
     if isinstance(value, (list, tuple)) and value and isinstance(value[0], torch.Tensor):
         return np.asarray([as_array(part) for part in value])
     return np.asarray(value)
+
+
+def least_item_bytes(value: Any, is_batch: bool) -> int:
+    """The size that an item will have as an array, judged by its first element alone.
+
+    Nothing is converted or read. It is too low only for mixed types, or with no shape to go by.
+    """
+    shape: tuple[int, ...] = ()
+    while isinstance(value, (list, tuple, range, deque)) and value and len(shape) < _MOST_AXES:
+        shape, value = (*shape, len(value)), value[0]
+    if type(value) in _SCALARS:
+        value = np.asarray(value)
+    if not isinstance(dtype := getattr(value, "dtype", None), (np.dtype, torch.dtype)):
+        return 0
+    size: int = math.prod((*shape, *getattr(value, "shape", ()))[is_batch:])
+    return size * dtype.itemsize
 
 
 def refuse_masked(value: Any, depth: int = 0) -> None:

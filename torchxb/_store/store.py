@@ -22,8 +22,8 @@ from torchxb._core.disk import DiskAllocator, bytes_in_file, check_directory, re
 from torchxb._core.field import WRITTEN, Field, FieldSpec
 from torchxb._core.lock import Guard, commit
 from torchxb._core.options import Options
-from torchxb._core.pages import MAX_ITEM_BYTES, Allocate, Geometry
-from torchxb._core.stats import FieldStats, Stats, format_bytes
+from torchxb._core.pages import Allocate, Geometry, check_item_size
+from torchxb._core.stats import FieldStats, Stats
 from torchxb._delivery.delivery import Delivery
 from torchxb._store.budget import Budget
 from torchxb._store.general_write import ColumnSet, GeneralWrite
@@ -52,6 +52,7 @@ class Store:
             check_directory(str(options.directory))
         self.options = options
         self.has_mapped_columns = False
+        self._is_ring = not in_epochs
         self.kernels = host_kernels(options.backend)
         self.guard = Guard(self)
         # A buffer holds this from reading its cursor until its write or its sample is done.
@@ -94,11 +95,7 @@ class Store:
         return [CompressedArray(field, np.zeros(rows, np.int64)) for _ in range(count)]
 
     def new_field(self, spec: FieldSpec, geometry: Geometry) -> Field:
-        if spec.item_bytes > MAX_ITEM_BYTES:
-            raise ValueError(
-                f"an item of {spec.name!r} takes {spec.item_bytes:,} bytes, and the most is "
-                f"{MAX_ITEM_BYTES:,} ({format_bytes(MAX_ITEM_BYTES)}): split it into several fields"
-            )
+        check_item_size(spec.name, spec.item_bytes)
         codec, allocate = self.options.codec_for(spec.name), self._allocator()
         is_vector = len(spec.shape) == 1 and spec.item_bytes <= _MOST_VECTOR_BYTES
         if codec.is_auto and is_vector and spec.dtype.kind == "f":
@@ -251,13 +248,9 @@ class Store:
         on_disk = min(sum(bytes_in_file(stored_array(column)) for column in columns), written)
         held, projected = plain * items / capacity - on_disk, float(plain - on_disk)
         for field in by_field(columns):
-            pages, recent = field.pages.held_bytes, field.recent_bytes_per_item()
             in_memory = field.pages.memory_bytes
-            held, on_disk = held + in_memory, on_disk + pages - in_memory
-            if field.pages.is_in_directory:
-                continue
-            unused = capacity - max(items, min(field.items_written, capacity))  # as after a reset
-            projected += in_memory + unused * (recent or pages / max(items, 1))
+            held, on_disk = held + in_memory, on_disk + field.pages.held_bytes - in_memory
+            projected += field.projected_bytes(items, self._is_ring)
         return Stats(
             items=items,
             capacity=capacity,

@@ -10,7 +10,8 @@ from torch.masked import is_masked_tensor
 from torchxb._core.array import Column
 from torchxb._core.field import FieldSpec
 from torchxb._core.options import Options
-from torchxb._core.values import as_array
+from torchxb._core.pages import check_item_size
+from torchxb._core.values import as_array, least_item_bytes
 from torchxb._io.snapshot import ColumnForm, check_columns
 from torchxb._store.store import RowSpec, Store
 from torchxb._tensor.fields import (
@@ -85,6 +86,10 @@ class Schema:
         """The schema of one item, or of the items along the first axis of a batch."""
         if isinstance(item, tuple):
             raise TypeError("a tuple would be stored as one array: give its parts names in a dict")
+        for path, value in walk(item):  # This comes first, since converting can take seconds.
+            partners = path, *without_next(path), *without_synonym(path)
+            if all(options.codec_for(name_of(one)).label != "plain" for one in partners):
+                check_item_size(name_of(path), least_item_bytes(value, is_batch))
         leaves = []
         for path, value in walk(item):
             shape, dtype = _describe(name_of(path), value)
