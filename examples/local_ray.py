@@ -15,7 +15,7 @@ from functools import cache
 from pathlib import Path
 from unittest.mock import patch
 
-_SETTINGS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+SETTINGS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
 @contextmanager
@@ -25,7 +25,7 @@ def local_ray(cpus: int = 4) -> Iterator[None]:
         raise RuntimeError("Ray was imported before local_ray(), and would use the network")
     # Workers find modules where this process does.
     paths = os.pathsep.join(map(os.path.abspath, sys.path))
-    with patch.dict(os.environ, _SETTINGS, HOME=_home(), PYTHONPATH=paths):
+    with patch.dict(os.environ, SETTINGS, HOME=_home(), PYTHONPATH=paths):
         import ray
 
         try:

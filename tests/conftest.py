@@ -1,9 +1,16 @@
 """Settings and fixtures for every test. Their helpers are in support/."""
 
+import os
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+import local_ray
+
+# Importing TorchRL imports Ray, which reads then whether it may use the network.
+os.environ.update(local_ray.SETTINGS)
 
 pytest.register_assert_rewrite("oracle", "training")
 

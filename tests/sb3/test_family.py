@@ -75,7 +75,7 @@ def draw(buffer):
 
 @each_class
 def test_it_is_a_subclass_of_the_class_of_its_name(cls):
-    name = cls.__name__.removeprefix("Compressed")
+    name = cls.__name__.removeprefix("Compressed").removeprefix("Prioritized")
     home = next(m for m in (stock, stable_baselines3, maskable, recurrent) if hasattr(m, name))
     assert issubclass(cls, getattr(home, name))
     assert cls.__module__ == MODULES[cls].__name__

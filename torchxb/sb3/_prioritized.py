@@ -86,7 +86,8 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         gamma: float | None = None,
         **options: Unpack[OptionValues],
     ) -> None:
-        self._alpha, self.beta = exponent("alpha", alpha), beta
+        # Both are kept under their public names, which are what a pickle holds.
+        vars(self).update(alpha=exponent("alpha", alpha), beta=exponent("beta", beta))
         super().__init__(
             buffer_size,
             observation_space,
@@ -102,7 +103,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
 
     def _attach(self, store: Store) -> None:
         super()._attach(store)
-        self._masses = Masses(self.buffer_size * self.n_envs, self._alpha, store.kernels)
+        self._masses = Masses(self.buffer_size * self.n_envs, self.alpha, store.kernels)
         self._laps = 0  # how often `pos` has wrapped since the buffer was last empty
         self._first_id = 0  # the id of the first transition since then
         self._samples_left = _SAMPLES_BEFORE_WARNING  # 0 once warned, or updated
@@ -110,16 +111,16 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     @property
     def alpha(self) -> float:
         """The power to which the priorities are raised."""
-        return self._alpha
+        return float(vars(self)["alpha"])
 
     @property
     def beta(self) -> float:
         """How much the weights correct for the priorities. Assign it to follow a schedule."""
-        return self._beta
+        return float(vars(self)["beta"])
 
     @beta.setter
     def beta(self, beta: float) -> None:
-        self._beta = exponent("beta", beta)
+        vars(self)["beta"] = exponent("beta", beta)
 
     def sample(  # type: ignore[override]
         self, batch_size: int, env: VecNormalize | None = None
@@ -139,7 +140,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
             if not stored:
                 raise ValueError("cannot sample from an empty buffer: add() to it first")
             self._warn_if_never_updated()
-            slots, weights = self._masses.draw(np.random.random(batch_size), self._beta)
+            slots, weights = self._masses.draw(np.random.random(batch_size), self.beta)
             rows, envs = np.divmod(slots, self.n_envs)
             if self.n_steps == 1:
                 batch = self._one_step_samples([rows, envs], env)
