@@ -80,7 +80,9 @@ def bytes_per_transition(contestant: str, name: str) -> float:
     kept = [] if contestant == "torchxb" else [fill(contestant, env, 10)]
     before = resident_bytes()
     kept.append(fill(contestant, env, steps))
-    return (resident_bytes() - before) / (steps * env.num_envs)
+    # A small buffer can fit in memory that the process had freed, and seem to take none.
+    counted = kept[-1].stats().held_bytes if contestant == "torchxb" else 0
+    return max(resident_bytes() - before, counted) / (steps * env.num_envs)
 
 
 def measure_memory(contestants: list[str], name: str) -> dict[str, float]:

@@ -70,7 +70,7 @@ def workloads(results: Results) -> Figure:
     """Each peer on each workload, as a multiple of SB3."""
     rows = {name: row for name, row in results["peers"]["workloads"].items() if name != MEAN}
     titles = {"bytes": "Times smaller"} | {call: f"{call}, times as fast" for call in CALLS}
-    figure = Figure((9, 5))
+    figure = Figure((9, 6.5))
     grid = figure.subplots(1, len(titles), sharey=True)
     for axes, (measure, title) in zip(grid, titles.items(), strict=True):
         axes.axvline(1, color=MARKS["SB3"][0], linewidth=1, label="SB3")

@@ -6,6 +6,8 @@ from statistics import geometric_mean
 from figures.charts import CALLS, MEAN, Results, contestants, number
 from torchxb._core.stats import format_bytes
 
+SCENES_MEAN = "Mean of the scenes"
+
 
 def mean_of(workloads: Iterable[Results]) -> Results:
     rows = list(workloads)
@@ -17,7 +19,7 @@ def mean_of(workloads: Iterable[Results]) -> Results:
 
 def markdown(header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> str:
     rule = ["---"] * text_columns + ["--:"] * (len(header) - text_columns)
-    lines = [[f"**{x}**" for x in row] if row[0] == MEAN else row for row in rows]
+    lines = [[f"**{x}**" for x in row] if row[0] in (MEAN, SCENES_MEAN) else row for row in rows]
     return "\n".join(f"| {' | '.join(line)} |" for line in [header, rule, *lines])
 
 
@@ -91,12 +93,35 @@ def speed(results: Results, call: str) -> str:
 
 
 def scenes(results: Results) -> str:
-    rows = []
-    for name in results["peers"]["scenes"]:
-        workload = results["peers"]["workloads"][name]
-        shares = [workload[m]["torchxb"] / workload[m]["sb3-extra lz4"] for m in ("bytes", *CALLS)]
-        rows.append([name, *(f"{share:.2f}" for share in shares)])
-    return markdown(["Share of sb3-extra lz4's", "Memory", *(f"`{c}` time" for c in CALLS)], rows)
+    """Each colour scene beside SB3, with the geometric mean and the worst of each column."""
+    workloads = results["peers"]["workloads"]
+    gains = {
+        name: [workloads[name][m]["SB3"] / workloads[name][m]["torchxb"] for m in ("bytes", *CALLS)]
+        for name in results["peers"]["scenes"]
+    }
+    columns = list(zip(*gains.values(), strict=True))
+    gains |= {SCENES_MEAN: list(map(geometric_mean, columns)), "Worst": list(map(min, columns))}
+    rows = [
+        [name, *(f"{gain:.{1 if gain < 10 else 0}f}x" for gain in row)]
+        for name, row in gains.items()
+    ]
+    return markdown(["Beside SB3", "Smaller", *(f"`{call}`, as fast" for call in CALLS)], rows)
+
+
+def pictures(results: Results) -> str:
+    baseline, sizes = results["pictures"]["baseline"], results["pictures"]["scenes"]
+    names = ["raw", "PNG", "WebP", "torchxb"]
+    header = ["Bytes", "A raw frame", "As PNG", "As lossless WebP", "A transition in torchxb"]
+    rows = [[scene, *(number(row[name]) for name in names)] for scene, row in sizes.items()]
+    rows.append(
+        [SCENES_MEAN, *(number(geometric_mean(row[n] for row in sizes.values())) for n in names)]
+    )
+    if baseline:
+        shares = [row["torchxb"] / row[baseline] for row in sizes.values()]
+        header.append(f"As a share of {baseline}'s")
+        for row, share in zip(rows, [*shares, geometric_mean(shares)], strict=True):
+            row.append(f"{share:.2f}")
+    return markdown(header, rows)
 
 
 def losses(results: Results) -> str:

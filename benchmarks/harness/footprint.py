@@ -25,7 +25,8 @@ def main() -> None:
     for transition in transitions(env, steps):
         buffer.add(*transition)
     gc.collect()
-    print((psutil.Process().memory_info().rss - before) / capacity)
+    # A small buffer can fit in memory that the process had freed, and seem to take none.
+    print(max(psutil.Process().memory_info().rss - before, buffer.stats().held_bytes) / capacity)
 
 
 if __name__ == "__main__":
