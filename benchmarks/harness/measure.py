@@ -20,13 +20,8 @@ from torchxb._cli.timing import keep_freed_memory
 
 RESULTS = Path(__file__).resolve().parents[1] / "results"
 BENCHMARKS = (
-<<<<<<< Updated upstream
-    *("peers", "codecs", "training", "growth", "vectors"),
-    *("tensor", "sequences", "streams", "priorities", "torchrl", "threads", "devices", "ray"),
-=======
     *("peers", "pictures", "codecs", "training", "growth", "vectors"),
-    *("tensor", "sequences", "streams", "priorities", "threads", "devices", "ray"),
->>>>>>> Stashed changes
+    *("tensor", "sequences", "streams", "priorities", "torchrl", "threads", "devices", "ray"),
 )
 
 
