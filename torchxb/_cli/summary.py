@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torchxb._core.array import Column, CompressedArray
+from torchxb._core.array import Column, CompressedArray, stored_field
 from torchxb._core.errors import FormatError
 from torchxb._core.stats import Stats
 from torchxb._io import archive, snapshot
@@ -71,7 +71,7 @@ def inspect_file(path: FilePath, device: torch.device | str = "cpu") -> SavedFil
         raw = held = stats.items * math.prod(shape) * column.itemsize
         codec = "plain"
         if isinstance(column, CompressedArray):
-            field, held = column._field, stats.items * column._refs.itemsize
+            field, held = stored_field(column), stats.items * column._refs.itemsize
             codec, held = field.codec.label, held + (field not in counted) * field.pages.held_bytes
             counted.add(field)
         fields[name] = FieldSummary(shape, dtypes.get(name, column.dtype.name), codec, raw, held)

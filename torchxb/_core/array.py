@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
-from typing import Any, NoReturn, SupportsIndex, TypeAlias
+from typing import Any, NoReturn, SupportsIndex, TypeAlias, cast
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike
 
 from torchxb._core.field import Field
+from torchxb._core.field_reader import FieldReader
 from torchxb_kernels.interface import Array, Refs
 
 _CHUNK_BYTES = 1 << 22
@@ -34,7 +35,7 @@ class CompressedArray(NDArrayOperatorsMixin):
 
     __module__ = "torchxb"
 
-    def __init__(self, field: Field, refs: Refs, /) -> None:
+    def __init__(self, field: FieldReader, refs: Refs, /) -> None:
         # The package's other modules read these two directly, since every sample needs them.
         self._field = field
         self._refs = refs
@@ -172,13 +173,23 @@ def stored_array(column: Column) -> Array:
     return column._refs if isinstance(column, CompressedArray) else column
 
 
-def by_field(columns: Sequence[Column]) -> dict[Field, list[int]]:
+def by_field(columns: Sequence[Column]) -> dict[FieldReader, list[int]]:
     """The positions of the compressed columns, grouped by the field that stores their frames."""
-    groups: dict[Field, list[int]] = {}
+    groups: dict[FieldReader, list[int]] = {}
     for position, column in enumerate(columns):
         if type(column) is CompressedArray:
             groups.setdefault(column._field, []).append(position)
     return groups
+
+
+def stored_field(column: CompressedArray) -> Field:
+    """The field of one of a store's own columns. Those of an unpacked batch can only be read."""
+    return cast(Field, column._field)
+
+
+def by_stored_field(columns: Sequence[Column]) -> dict[Field, list[int]]:
+    """`by_field`, for a store's own columns."""
+    return cast("dict[Field, list[int]]", by_field(columns))
 
 
 def _split_index(

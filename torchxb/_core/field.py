@@ -1,9 +1,7 @@
 """One compressed field: its pages, and the encoder that fills them."""
 
-import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
@@ -18,6 +16,8 @@ from torchxb._core.compaction import (
     return_freed_memory,
 )
 from torchxb._core.disk import DirectoryError
+from torchxb._core.field_reader import FieldReader
+from torchxb._core.field_reader import FieldSpec as FieldSpec
 from torchxb._core.layout import LayoutFinder
 from torchxb._core.lock import Guard, commit
 from torchxb._core.pages import Allocate, Geometry, Pages
@@ -42,20 +42,7 @@ _REVIEWS_A_LAP = 8
 _LEAST_RAW_BYTES_BETWEEN_REVIEWS = 1 << 19
 
 
-@dataclass(frozen=True)
-class FieldSpec:
-    name: str
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    capacity: int  # in items
-    streams: int
-
-    @property
-    def item_bytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-
-class Field:
+class Field(FieldReader):
     """Holds the frames of a column and of its `next_` partner. Callers hold `guard.lock`."""
 
     def __init__(
@@ -67,11 +54,9 @@ class Field:
         guard: Guard,
         allocate: Allocate,
     ) -> None:
-        self.spec = spec
-        self.codec = codec
-        self.kernels = kernels
-        self.guard = guard
         self.pages = Pages(spec.shape, spec.dtype.itemsize, geometry, allocate)
+        super().__init__(spec, self.pages.table, kernels, guard)
+        self.codec = codec
         self.items_written = 0
         self._copied_bytes = 0  # how far compactions have moved the head
         self.review_at = 0  # the value of `items_written` at which `review` is due
@@ -185,7 +170,7 @@ class Field:
             encoder = field._encoder
             if encoder is None or field._finder.is_unsure or items > field._few:
                 return Outcome.DECLINED, {}
-            described.append(encoder.describe(field.pages.table, members))
+            described.append(encoder.describe(field.table, members))
             encoders.append((field, encoder))
         if None in described:
             return Outcome.DECLINED, {}
@@ -282,14 +267,6 @@ class Field:
         self.drop_dead_pages()
         if held > 2 * SLACK_BYTES:
             return_freed_memory()
-
-    def decode(self, refs: list[Refs], outs: list[Array]) -> None:
-        """Decodes each contiguous array of references into its output."""
-        if len(refs) == 2 and refs[0].size == refs[1].size:  # side by side they share frames
-            self.kernels.decode(self.pages.table, refs, outs, expand)
-            return
-        for column, out in zip(refs, outs, strict=True):
-            self.kernels.decode(self.pages.table, [column], [out], expand)
 
     def recent_bytes_per_item(self) -> float | None:
         items, head = self._marks[0]

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from torchxb._core.backends import DEVICE_BACKENDS, BackendUnavailableError
 from torchxb._core.errors import warn_once
-from torchxb._core.field import Field
+from torchxb._core.field_reader import FieldReader
 from torchxb._core.lock import Guard
 from torchxb._core.options import Options
 from torchxb._delivery.device.choice import Choice, resolved
@@ -52,7 +52,7 @@ class Delivery:
         self._guard.has_pinned_pages |= page.base is not None
         return page
 
-    def backend(self, field: Field, device: torch.device, codecs: str) -> str:
+    def backend(self, field: FieldReader, device: torch.device, codecs: str) -> str:
         """The names of whoever decodes this field, whose `codecs` are joined by "+"."""
         host = self._kernels.NAME
         try:

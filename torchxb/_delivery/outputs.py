@@ -71,7 +71,7 @@ class Outputs:
                     first[1].append(c)
                     first[2].append(out)
                 else:
-                    unpaired[field] = field.pages.table, [c], [out]
+                    unpaired[field] = field.table, [c], [out]
                     decodings.append(unpaired[field])
         return self._read(stored, index, decodings, expand)
 

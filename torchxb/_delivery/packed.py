@@ -9,10 +9,9 @@ from numpy.typing import NDArray
 
 from torchxb._core.array import Column, CompressedArray, by_field
 from torchxb._core.backends import packer_of
-from torchxb._core.codecs import Codec, expand
-from torchxb._core.field import Field, FieldSpec
+from torchxb._core.codecs import expand
+from torchxb._core.field_reader import FieldReader, FieldSpec
 from torchxb._core.lock import Guard
-from torchxb._core.pages import Geometry
 from torchxb_kernels.format import Kind
 from torchxb_kernels.interface import Array, HostKernels, Refs
 from torchxb_kernels.page_table import PageTable
@@ -22,7 +21,7 @@ _EVERY_KIND = (1 << len(Kind)) - 1
 
 
 class Arena:
-    """Bytes that are filled from the front, and move to a larger array when they run out."""
+    """Bytes that are filled from the start, and move to a larger array when they run out."""
 
     def __init__(self, size: int) -> None:
         self.bytes = self._allocate(size)
@@ -84,20 +83,6 @@ class Packed(NamedTuple):
     columns: list[Stored]
 
 
-class GatheredField(Field):
-    """Has gathered pages in place of its own, and is never written."""
-
-    def __init__(
-        self, spec: FieldSpec, kernels: HostKernels, pages: Sequence[NDArray[np.uint8]]
-    ) -> None:
-        allocate: Any = None  # nothing is appended
-        super().__init__(
-            spec, Geometry(GATHERED_SHIFT, 0), Codec("auto"), kernels, Guard(), allocate
-        )
-        for number, page in enumerate(pages):
-            self.pages.table.insert(number, page)
-
-
 def pack(batch: Sequence[Column], arena: Arena | None = None) -> Packed:
     """Copies what `Store.take` gave, still compressed. Callers hold the store's lock.
 
@@ -109,7 +94,7 @@ def pack(batch: Sequence[Column], arena: Arena | None = None) -> Packed:
     stored = {}
     for field, members in by_field(batch).items():
         refs = np.concatenate([columns[c]._refs.ravel() for c in members])
-        refs = arena.gather(packer_of(field.kernels.NAME), field.pages.table, refs, _EVERY_KIND)
+        refs = arena.gather(packer_of(field.kernels.NAME), field.table, refs, _EVERY_KIND)
         start, spec = arena.put(refs), field.spec
         for c in members:
             item = spec.name, spec.shape, spec.dtype.str
@@ -131,7 +116,7 @@ def unpack(
     forms = [[(c.shape[1:], c.dtype, c.field) for c in packed.columns] for packed in packs]
     if not forms or any(form != forms[0] for form in forms):
         raise ValueError("only batches with the same columns can be joined, and at least one")
-    fields: dict[str, Field] = {}
+    fields: dict[str, FieldReader] = {}
     batch: list[Column] = []
     for c, (_, _, item) in enumerate(forms[0]):
         parts = [_read(packed.data, packed.columns[c]) for packed in packs]
@@ -145,7 +130,10 @@ def unpack(
         name, shape, dtype = item
         if name not in fields:
             spec = FieldSpec(name, shape, np.dtype(dtype), capacity=0, streams=1)
-            fields[name] = GatheredField(spec, kernels, [packed.data for packed in packs])
+            table = PageTable(shape, spec.dtype.itemsize, GATHERED_SHIFT)
+            for number, packed in enumerate(packs):
+                table.insert(number, packed.data)
+            fields[name] = FieldReader(spec, table, kernels, Guard())
         batch.append(CompressedArray(fields[name], rows))
     return batch
 

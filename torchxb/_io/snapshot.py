@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchxb._core.array import Column, CompressedArray, by_field, stored_array
+from torchxb._core.array import Column, CompressedArray, by_stored_field, stored_array, stored_field
 from torchxb._core.backends import BackendUnavailableError
 from torchxb._core.disk import bytes_in_file
 from torchxb._core.errors import FormatError, warn_once
@@ -51,7 +51,7 @@ def dump(
     """
     end = None if rows is None else _end_of_data(list(map(stored_array, columns.values())), rows)
     labels: dict[Field, str] = {}
-    for field in by_field(list(columns.values())):
+    for field in by_stored_field(list(columns.values())):
         label = str(field.spec.name)
         while label in labels.values():  # A column from another buffer can repeat a name.
             label += "'"
@@ -201,7 +201,7 @@ def _dump_column(
 ) -> dict[str, Any]:
     array = stored_array(column)
     rows = _rows_in_use(array[:end])
-    state = {"field": labels[column._field] if isinstance(column, CompressedArray) else None}
+    state = {"field": labels[stored_field(column)] if isinstance(column, CompressedArray) else None}
     if for_file:
         return state | {"rows": Padded(array, rows)}
     if mapped.is_sending.get() and (by_path := mapped.column_by_path(array, rows)):

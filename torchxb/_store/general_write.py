@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from torchxb._core.array import CompressedArray, by_field, stored_array
+from torchxb._core.array import CompressedArray, by_stored_field, stored_array
 from torchxb._core.compaction import Compaction
 from torchxb._core.disk import DirectoryError, bytes_in_file
 from torchxb._core.field import Field
@@ -37,7 +37,7 @@ class ColumnSet(NamedTuple):
 
     @classmethod
     def of(cls, columns: list[Any]) -> Self:
-        groups = by_field(columns)
+        groups = by_stored_field(columns)
         fields = [(field, sum(1 << c for c in members)) for field, members in groups.items()]
         bits = sum(own for _, own in fields)
         stored = list(map(stored_array, columns))
@@ -134,7 +134,7 @@ class GeneralWrite:
         for field in self._blocks:
             if field in self._compactions:
                 field.finish_compaction(self._compactions[field])
-            if field.pages.table.may_have_dead:
+            if field.table.may_have_dead:
                 field.drop_dead_pages()
             if field.items_written >= field.review_at:
                 field.review(self._all.refs_of(field))

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchxb._core.array import Column, CompressedArray, by_field, stored_array
+from torchxb._core.array import Column, CompressedArray, by_stored_field, stored_array, stored_field
 from torchxb._core.backends import host_kernels
 from torchxb._core.codecs import Codec
 from torchxb._core.disk import DiskAllocator, bytes_in_file, check_directory, region_of
@@ -143,7 +143,7 @@ class Store:
             )
             if outcome == WRITTEN:
                 for field in target.groups:
-                    if field.pages.table.may_have_dead:
+                    if field.table.may_have_dead:
                         field.drop_dead_pages()
                     if field.items_written >= field.review_at:
                         field.review(target.refs_of(field))
@@ -247,7 +247,7 @@ class Store:
         written = plain * items // capacity
         on_disk = min(sum(bytes_in_file(stored_array(column)) for column in columns), written)
         held, projected = plain * items / capacity - on_disk, float(plain - on_disk)
-        for field in by_field(columns):
+        for field in by_stored_field(columns):
             in_memory = field.pages.memory_bytes
             held, on_disk = held + in_memory, on_disk + field.pages.held_bytes - in_memory
             projected += field.projected_bytes(items, self._is_ring)
@@ -268,7 +268,7 @@ class Store:
         if not isinstance(column, CompressedArray):
             return FieldStats("plain", self.kernels.NAME)
         some = column._refs.flat[np.linspace(0, max(items - 1, 0), 16, dtype=np.int64)]
-        codecs = column._field.codec_in_use(some)
+        codecs = stored_field(column).codec_in_use(some)
         return FieldStats(codecs, self.delivery.backend(column._field, device, codecs))
 
 

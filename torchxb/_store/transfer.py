@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchxb._core.array import Column, by_field
+from torchxb._core.array import Column, by_stored_field
 from torchxb._core.field import Field
 from torchxb._core.lock import commit
 from torchxb_kernels.format import SLACK
@@ -44,7 +44,7 @@ class Sender:
     def __init__(self, columns: Sequence[Column]) -> None:
         """`columns` are new ones, in the order of the receivers'. One row is enough."""
         self._name = uuid.uuid4().bytes
-        self._groups = by_field(columns)
+        self._groups = by_stored_field(columns)
         self._newest = {field: np.zeros(field.spec.streams, np.int64) for field in self._groups}
 
     def encode(self, values: Sequence[Array], streams: Refs) -> list[Any]:

@@ -12,11 +12,11 @@ from torch import Tensor
 from torchxb._core.array import by_field
 from torchxb._core.backends import packer_of
 from torchxb._core.field import Field
+from torchxb._core.field_reader import FieldReader
 from torchxb._delivery.device.decoders import Backends, Decoders
 from torchxb._delivery.device.link import Link, Staging
 from torchxb._delivery.device.mirror import Mirror, Update
 from torchxb._delivery.device.whole import Span, stage_whole, torch_dtype
-from torchxb._delivery.packed import GatheredField
 from torchxb._delivery.selecting import stored_columns, take
 from torchxb_kernels.device import selected
 from torchxb_kernels.format import KINDS, Kind
@@ -35,7 +35,7 @@ class _Part(NamedTuple):
 
     columns: list[Any]
     rows: Index | None
-    fields: dict[Field, list[int]]  # each with the positions of its columns
+    fields: dict[FieldReader, list[int]]  # each with the positions of its columns
     outs: list[int]  # where each column goes: an offset in `out`, or with no `out` an address
     out: Tensor | None
 
@@ -84,7 +84,9 @@ class Route:
             )
         return tensors
 
-    def _field_by_field(self, batch: list[Any], fields: dict[Field, list[int]]) -> list[Tensor]:
+    def _field_by_field(
+        self, batch: list[Any], fields: dict[FieldReader, list[int]]
+    ) -> list[Tensor]:
         """For back ends that write one tensor a launch, and for the host. Arrays go up whole."""
         tensors: dict[int, Tensor] = {}
         parts = []
@@ -139,9 +141,10 @@ class Route:
         origin = self._link.landing.data_ptr() if part.out is None else 0
         sources, updates, source = [], [], None
         for field, members in part.fields.items():
-            table, places = field.pages.table, None
-            if is_resident := self._is_resident and type(field) is not GatheredField:
-                mirror = self._mirror_of(table)
+            table, places = field.table, None
+            is_resident = False
+            if self._is_resident and isinstance(field, Field):  # Unpacked pages are read only once.
+                mirror, is_resident = self._mirror_of(table), True
                 updates.append((mirror, mirror.stage(field, staging)))
                 places = mirror.places if part.out is not None else mirror.addresses()
                 # A field of nothing but zeros has no pages, and kernels take no empty tensors.
@@ -186,14 +189,15 @@ class Route:
         gathered.insert(0, staging.bytes)
         return Source(gathered, members, np.full(len(gathered.entries), origin, np.int64), True)
 
-    def _decodes(self, field: Field) -> bool:
+    def _decodes(self, field: FieldReader) -> bool:
         """Whether the device makes this field's tensors."""
         if self.narrows(field.spec.dtype):
             return False
-        kind, decoders = field.codec.kind, self._decoders
-        return bool(
-            decoders.copier or (kind in _LIBRARY_KINDS and decoders.for_codec(KINDS[kind].codec))
-        )
+        decoders = self._decoders
+        kind = field.codec.kind if isinstance(field, Field) else None
+        if decoders.copier or kind is None or kind not in _LIBRARY_KINDS:
+            return bool(decoders.copier)
+        return bool(decoders.for_codec(KINDS[kind].codec))
 
     def _mirror_of(self, table: PageTable) -> Mirror:
         mirror = self._mirrors.get(table)
