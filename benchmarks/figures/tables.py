@@ -186,3 +186,34 @@ def hardware(results: Results) -> str:
         for name, value in run["machine"].items():
             facts.setdefault(name.replace("_", " "), {})[str(value)] = None
     return "; ".join(f"{name} {' and '.join(values)}" for name, values in facts.items()) + "."
+
+
+def disk(results: Results) -> str:
+    rows = []
+    for name, figures in results["disk"]["sampling"].items():
+        for place, warm in figures["warm"].items():
+            cold, extend = figures["cold"].get(place), figures["extend"].get(place)
+            rows.append(
+                [
+                    f"{name}, {format_bytes(figures['file_bytes'])}: {place}",
+                    number(warm),
+                    f"{warm / figures['warm']['memory'] - 1:+.0%}" if cold else "",
+                    number(cold["microseconds"]) if cold else "",
+                    format_bytes(cold["bytes_read"]) if cold else "",
+                    number(extend) if extend else "",
+                ]
+            )
+    header = ["µs", "`sample(256)`", "Beside memory", "Cold", "Read when cold", "`extend`, an item"]
+    return markdown(header, rows)
+
+
+def disk_workers(results: Results) -> str:
+    figures = results["disk"]["workers"]
+    rows = [
+        ["`load`, which checks the file", f"{figures['load_seconds']:.1f} s"],
+        ["Sending the buffer to a worker", f"{figures['send_seconds']:.2f} s"],
+        ["From its arrival to the first batch", f"{figures['seconds']:.2f} s"],
+        ["A worker's private memory", format_bytes(figures["private_bytes"])],
+    ]
+    size = f"{figures['items']:,} transitions in {format_bytes(figures['file_bytes'])}"
+    return markdown([size, ""], rows)

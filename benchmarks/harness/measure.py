@@ -22,6 +22,7 @@ RESULTS = Path(__file__).resolve().parents[1] / "results"
 BENCHMARKS = (
     *("peers", "pictures", "codecs", "training", "growth", "vectors"),
     *("tensor", "sequences", "streams", "priorities", "torchrl", "threads", "devices", "ray"),
+    "disk",
 )
 
 

@@ -1,17 +1,20 @@
 """The benchmarks feed buffers what training would, still run, and agree with their page."""
 
+import sys
 from copy import deepcopy
 
 import numpy as np
 import pytest
 
 import benchmark_codecs
+import benchmark_disk
 import benchmark_growth
 import benchmark_peers
 import benchmark_threads
 import report
 from figures import tables
 from harness import workload
+from items import noise
 
 STEPS = 200
 
@@ -52,6 +55,15 @@ def test_playback_gives_the_emulators_own_arrays():
             assert ours[at].strides == theirs[at].strides
         ends += ours[4].sum()
     assert ends > 0
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_the_disk_benchmark_measures_each_place(tmp_path):
+    batches = [{"obs": noise(400)["obs"], "done": np.zeros(400, bool)}]
+    figures = benchmark_disk.measure_sampling(batches, 800, tmp_path, 10)
+    assert list(figures["warm"]) == ["memory", "directory", "mapped"]
+    assert figures["file_bytes"] > 800 * 1024
 
 
 @pytest.mark.slow
