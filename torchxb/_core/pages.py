@@ -46,12 +46,15 @@ class Geometry(NamedTuple):
     span_pages: int
 
     @classmethod
-    def choose(cls, item_bytes: int, streams: int) -> Self:
+    def choose(cls, item_bytes: int, streams: int, full_bytes: int = 0) -> Self:
+        """`full_bytes` is the size of the field when full, if that is known."""
         item = item_bytes + _MOST_OVERHEAD
         # Even on noise, every stream's last observation must stay within reach.
         span = min((4 * streams + 2) * item, _MAX_SPAN_BYTES)
         # Records never straddle pages: at 16 to a page, little is lost at the ends.
         page = max(1 << 18, 2 * item, min(16 * item, 1 << 26))
+        # Starting a page takes as long as ten small adds, so a large field has fewer of them.
+        page = max(page, min(full_bytes // 64, 1 << 20))
         shift = (page - 1).bit_length()
         return cls(shift, -(-span >> shift))
 

@@ -91,18 +91,22 @@ class Store:
         if earlier is not None and earlier.spec == spec:
             field = self._fields[spec.name] = earlier.emptied()
         else:
-            field = self.new_field(spec, Geometry.choose(spec.item_bytes, spec.streams))
+            full_bytes = spec.capacity * spec.item_bytes if self._codec(spec).label == "none" else 0
+            field = self.new_field(spec, Geometry.choose(spec.item_bytes, spec.streams, full_bytes))
         return [CompressedArray(field, np.zeros(rows, np.int64)) for _ in range(count)]
 
     def new_field(self, spec: FieldSpec, geometry: Geometry) -> Field:
         check_item_size(spec.name, spec.item_bytes)
-        codec, allocate = self.options.codec_for(spec.name), self._allocator()
-        is_vector = len(spec.shape) == 1 and spec.item_bytes <= _MOST_VECTOR_BYTES
-        if codec.is_auto and is_vector and spec.dtype.kind == "f":
-            codec = Codec("none")
-        field = Field(spec, geometry, codec, self.kernels, self.guard, allocate)
+        field = Field(
+            spec, geometry, self._codec(spec), self.kernels, self.guard, self._allocator()
+        )
         self._fields[spec.name], self._is_plain = field, False
         return field
+
+    def _codec(self, spec: FieldSpec) -> Codec:
+        codec = self.options.codec_for(spec.name)
+        is_vector = len(spec.shape) == 1 and spec.item_bytes <= _MOST_VECTOR_BYTES
+        return Codec("none") if codec.is_auto and is_vector and spec.dtype.kind == "f" else codec
 
     def write(
         self,
