@@ -123,11 +123,26 @@ def test_options_come_from_the_class_and_then_from_the_model(algorithm, tmp_path
     assert loaded.max_bytes == 10**8
 
 
-def test_a_loaded_stock_buffer_goes_to_the_directory(tmp_path):
-    model_of(DQN, wrap=plain).learn(20).save_replay_buffer(tmp_path / "buffer")
-    model = model_of(DQN, wrap=partial(compressed, directory=tmp_path))
-    model.load_replay_buffer(tmp_path / "buffer")
+@pytest.mark.parametrize("options", [{}, HER], ids=["usual", "HER"])
+@pytest.mark.parametrize("saver", [plain, compressed])
+def test_a_loaded_buffer_goes_to_the_directory(saver, options, tmp_path):
+    first = model_of(DQN, wrap=saver, **options).learn(40)
+    first.save_replay_buffer(tmp_path / "buffer")
+    model = model_of(DQN, wrap=partial(compressed, directory=tmp_path), **options)
+    model.load_replay_buffer(tmp_path / "buffer", truncate_last_traj=False)
     assert model.replay_buffer.stats().disk_bytes > 0
+    assert_same_contents(model.replay_buffer, first.replay_buffer)
+
+
+@pytest.mark.parametrize("algorithm", [DQN, PPO, RecurrentPPO])
+def test_a_saved_model_does_not_need_its_directory(algorithm, tmp_path):
+    (directory := tmp_path / "scratch").mkdir()
+    model = model_of(algorithm, buffer_kwargs={"directory": directory}).learn(8)
+    assert buffer_of(model).stats().disk_bytes > 0
+    model.save(tmp_path / "model")
+    directory.rmdir()
+    loaded = compressed(algorithm).load(tmp_path / "model", model.env).learn(8)
+    assert buffer_of(loaded).stats().disk_bytes == 0
 
 
 def test_the_callers_dict_is_not_changed():

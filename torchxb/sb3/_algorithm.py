@@ -4,7 +4,8 @@ Note [A saved model does not need torchxb]
 SB3 saves a model's attributes and pickles any class among them, so a torchxb class in
 `replay_buffer_class`, or a torchxb option in `replay_buffer_kwargs`, stops plain SB3 from loading
 it. Those attributes, and their rollout equivalents, therefore hold only what SB3 understands. The
-rest goes in `_torchxb_buffer`, as a class name and plain values, which SB3 loads and ignores.
+rest goes in `_torchxb_buffer`, as a class name and plain values, which SB3 loads and ignores. A
+`directory` describes one machine, so it goes in `_torchxb_directory`, which is not saved.
 """
 
 import sys
@@ -86,6 +87,9 @@ class _Compressed:
     _buffer_options: ClassVar[dict[str, Any]]
     _plain_algorithm: ClassVar[type]
 
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_torchxb_directory"]  # type: ignore[misc]
+
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         reduced = super().__reduce_ex__(protocol)
         if "_plain_algorithm" not in vars(type(self)):  # pickle finds a user's subclass by name.
@@ -129,12 +133,17 @@ class _OffPolicy(_Compressed):
             self._torchxb_buffer["kwargs"]["optimize_memory_usage"] = True
 
     def load_replay_buffer(self: Any, *args: Any, **kwargs: Any) -> None:
-        """SB3's method, which here also compresses a buffer that plain SB3 saved."""
+        """SB3's method, which here also compresses a buffer that plain SB3 saved.
+
+        If the model's buffer has a `directory`, the loaded one takes it over.
+        """
         earlier = self.replay_buffer
         try:
             super().load_replay_buffer(*args, **kwargs)  # type: ignore[misc]
             if not isinstance(self.replay_buffer, CompressedBuffer):
                 self.replay_buffer = _compress(self.replay_buffer, earlier)
+            elif isinstance(earlier, CompressedBuffer) and earlier._store.options.directory:
+                self.replay_buffer._store.move_to_directory(str(earlier._store.options.directory))
         except BaseException:
             self.replay_buffer = earlier
             raise
@@ -158,7 +167,12 @@ def _choose(model: Any, kind: str, default: str) -> tuple[Any, dict[str, Any]]:
     """
     given, kwargs = getattr(model, f"{kind}_buffer_class"), getattr(model, f"{kind}_buffer_kwargs")
     moved = vars(model).setdefault("_torchxb_buffer", {"class": None, "kwargs": {}})
-    everything = model._buffer_options | moved["kwargs"] | kwargs
+    unsaved = vars(model).setdefault("_torchxb_directory", {})
+    everything = model._buffer_options | moved["kwargs"] | unsaved | kwargs
+    if "directory" in kwargs:
+        kwargs = dict(kwargs)
+        unsaved["directory"] = kwargs.pop("directory")
+        setattr(model, f"{kind}_buffer_kwargs", kwargs)
     if given is not None and not _is_stock(given):
         if not (isinstance(given, type) and issubclass(given, CompressedBuffer)):
             raise TypeError(
