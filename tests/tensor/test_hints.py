@@ -62,7 +62,9 @@ def flags(count):
     return {"done": np.zeros(count, bool)}
 
 
-@pytest.mark.parametrize("sizes", [(4, 3, 4), (40, 39, 40), (4, 1, 4, 3, 4)])
+@pytest.mark.parametrize(
+    "sizes", [(4, 3, 4), (40, 39, 40), (4, 1, 4, 3, 4), (39, 38, 37), (3, 3, 3)]
+)
 def test_sequences_from_ragged_turns_get_one_warning(sizes):
     buffer = TensorBuffer(200, streams=4)
     for size in sizes:
@@ -81,6 +83,14 @@ def test_whole_turns_get_no_warning_nor_do_ragged_ones_that_are_gone(sizes):
     buffer = TensorBuffer(40, streams=4)
     for size in sizes:
         buffer.extend(flags(size))
+    assert buffer.sample_sequences(3, 2)["done"].shape == (3, 2)
+
+
+@pytest.mark.parametrize(("streams", "chunk"), [(6, 256), (3, 100), (7, 10)])
+def test_a_dataset_cut_into_even_chunks_gets_no_warning(streams, chunk):
+    buffer, done = TensorBuffer(2000, streams=streams), flags(150 * streams)["done"]
+    for start in range(0, len(done), chunk):
+        buffer.extend({"done": done[start : start + chunk]})
     assert buffer.sample_sequences(3, 2)["done"].shape == (3, 2)
 
 

@@ -52,6 +52,7 @@ class Ring:
         self.sweeps: dict[int, Sweep] = {}  # by group of columns: see Note [Rewritten frames]
         self._stream_index: StreamIndex | None = None
         self._has_warned = False  # of ragged turns
+        self._last_count = 0  # of the items in the last batch
         self._next_check: float = hints.FIRST_CHECK
         self._stream_numbers = np.arange(table.streams, dtype=np.int64)
 
@@ -133,13 +134,16 @@ class Ring:
             streams = self._stream_numbers[turn : turn + count]
         else:
             streams = np.arange(turn, turn + count, dtype=np.int64) % table.streams
-            if turn and named is None:
+            # Long batches of one size, and a last one that ends a turn, are chunks of a dataset.
+            is_even = count == self._last_count or not (turn + count) % table.streams
+            if turn and named is None and not (is_even and count > table.streams):
                 then.append((self, "ragged_at", end - 1))
         if count > capacity:  # The earlier items would be overwritten at once.
             first, streams = end - capacity, streams[-capacity:]
             values = [value[-capacity:] for value in values]
         rows = wrapped_range(first, end, capacity)
         table.write(schema, values, rows, streams, end > capacity, then, named)
+        self._last_count = count
         if end >= self._next_check:
             self._check_streams()
 
