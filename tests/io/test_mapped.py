@@ -68,6 +68,35 @@ def test_writes_go_to_memory_and_never_to_the_file(path):
     assert path.read_bytes() == before
 
 
+@pytest.fixture
+def latents(tmp_path):
+    """A full ring with a mapped plain column of 4 KB a row, and room in memory for 25 rows."""
+    buffer = TensorBuffer(100, codec="plain")
+    buffer.extend(np.ones((100, 1000), np.float32))
+    buffer.save(tmp_path / "latents")
+    buffer = TensorBuffer.load(tmp_path / "latents", mmap=True)
+    buffer.max_bytes = 100_000
+    return buffer
+
+
+def test_a_refused_write_uses_none_of_the_budget(latents):
+    before, zeros = latents.stats(), np.zeros((30, 1000), np.float32)
+    with pytest.raises(MemoryError):
+        latents.update(range(30), zeros)
+    with pytest.raises(MemoryError):
+        latents.extend(zeros)
+    assert latents.stats() == before
+    latents.extend(zeros[:20])
+    assert latents.stats().held_bytes == 80_000
+
+
+def test_a_row_that_is_written_again_counts_once(latents):
+    for value in range(40):
+        latents.update([0, 7], np.full((2, 1000), value, np.float32))
+    latents.add(np.zeros(1000, np.float32))  # This replaces item 0.
+    assert (latents.stats().held_bytes, latents.stats().disk_bytes) == (8_000, 392_000)
+
+
 def test_the_budget_leaves_out_the_file(path):
     buffer = TensorBuffer.load(path, mmap=True)
     buffer.max_bytes = buffer.stats().held_bytes + 150_000

@@ -52,6 +52,7 @@ class Region(mmap.mmap):
     is_saved = False  # Whether this is a whole file that `save` wrote.
     source: Extent | None = None  # For a column: its first rows, as they are in a saved file.
     changed_bytes = 0  # How many of those have been written to, and so copied to memory.
+    is_row_in_file: NDArray[np.bool_] | None = None  # The same by row, once any is written.
 
     def array(self) -> NDArray[np.uint8]:
         return np.ndarray(len(self), np.uint8, self)

@@ -93,8 +93,11 @@ class GeneralWrite:
                 values[c] = refs if old.ndim == 1 else np.reshape(refs, old.shape)
             self._blocks[field], self._replaced[field] = block, replaced
 
-    def check(self, budget: Budget, used_rows: int) -> None:
-        """Raises MemoryError if the result would pass the budget even without its dead records."""
+    def check(self, budget: Budget, used_rows: int, copied: int = 0) -> None:
+        """Raises MemoryError if the result would pass the budget even without its dead records.
+
+        The write brings `copied` bytes of mapped columns into memory.
+        """
         plain = self._all.stored_bytes + self._spec.other_bytes
         used = used_rows / len(self._all.stored[0])
         if budget.max_bytes is None:
@@ -107,7 +110,7 @@ class GeneralWrite:
         }
         others = sum(f.pages.memory_bytes for f in self._all.groups if f not in sizes)
         rows = max(round(plain * used) - sum(map(bytes_in_file, self._all.stored)), 0)
-        needed = sum(sizes.values()) + others + rows
+        needed = sum(sizes.values()) + others + rows + copied
         for field, size in sizes.items():
             if needed > budget.max_bytes:
                 needed -= self._plan_compaction(field, size)

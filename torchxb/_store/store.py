@@ -128,8 +128,9 @@ class Store:
         if profiler._is_profiler_enabled and ADD.is_closed:
             ADD.around(self.write, spec, columns, values, at, streams, wrapped, then)
             return
+        copied = 0
         if self.has_mapped_columns and wrapped:
-            _count_as_changed(columns, at)
+            copied, then = _count_as_changed(columns, at, then)
         # The fast paths are one native call: for plain columns only, or with compressed fields.
         if self._is_plain and self.kernels.put(columns, values, at, spec.any_shape, then):
             return
@@ -156,7 +157,7 @@ class Store:
         write = GeneralWrite(self.kernels, spec, target, values, at)
         write.encode(streams, self._budget, encoded)
         if is_check_due:
-            write.check(self._budget, _used_rows(columns, at, wrapped))
+            write.check(self._budget, _used_rows(columns, at, wrapped), copied)
             self._is_plain = not self._fields and self._budget.max_bytes is None
         write.commit(then)
 
@@ -197,13 +198,14 @@ class Store:
         spec = spec._replace(names=[spec.names[c] for c in chosen], any_shape=any_shape)
         target, values = ColumnSet.of([columns[c] for c in chosen]), [values[c] for c in chosen]
         write = GeneralWrite(self.kernels, spec, target, values, at, ColumnSet.of(columns))
+        copied = 0
         if self.has_mapped_columns:
-            _count_as_changed(target.columns, at)
+            copied, then = _count_as_changed(target.columns, at, then)
         write.encode(streams, self._budget, {})
         for field in target.groups:
             field.look_again()
         if self._budget.max_bytes is not None:
-            write.check(self._budget, used_rows)
+            write.check(self._budget, used_rows, copied)
         write.commit(then)
 
     def commit(self, then: Sequence[Assignment]) -> None:
@@ -292,11 +294,27 @@ class StoreOwner:
         self._store.set_budget(max_bytes)
 
 
-def _count_as_changed(columns: list[Any], at: Rows) -> None:
-    """The rows of a mapped column move to memory when they are written, and the sizes follow."""
+def _count_as_changed(
+    columns: list[Any], at: Rows, then: Sequence[Assignment]
+) -> tuple[int, list[Assignment]]:
+    """A row of a mapped column moves to memory when it is first written.
+
+    Returns how many bytes this write would move, and `then` with the assignments that count them.
+    """
+    total, assignments = 0, [*then]
     for array in map(stored_array, columns):
-        if (region := region_of(array)) is not None:
-            region.changed_bytes += array[at].nbytes
+        if (region := region_of(array)) is None or region.source is None:
+            continue
+        row_bytes = array.nbytes // len(array)
+        if region.is_row_in_file is None or len(region.is_row_in_file) != len(array):
+            is_in_file = np.zeros(len(array), np.bool_)
+            is_in_file[: region.source.size // row_bytes] = True
+            region.is_row_in_file = is_in_file
+        if moved := int(np.count_nonzero(region.is_row_in_file[at])) * row_bytes:
+            total += moved
+            assignments.append((region.is_row_in_file, at, False))
+            assignments.append((region, "changed_bytes", region.changed_bytes + moved))
+    return total, assignments
 
 
 def _used_rows(columns: list[Any], at: Rows, wrapped: bool) -> int:
