@@ -7,7 +7,7 @@ import json
 import re
 from pathlib import Path
 
-from figures import charts, feature_tables, tables
+from figures import charts, device_tables, feature_tables, tables
 from figures.charts import CALLS, MEAN, Results
 from harness.measure import BENCHMARKS, RESULTS
 
@@ -17,7 +17,8 @@ PAGES = [ROOT / "README.md", ROOT / "docs" / "benchmarks.md", ROOT / "docs" / "r
 
 def load() -> Results:
     """Each benchmark's results by name, with the games' geometric mean as one more workload."""
-    results = {name: json.loads((RESULTS / f"{name}.json").read_text()) for name in BENCHMARKS}
+    names = *BENCHMARKS, "gpu", "gpu_training"
+    results = {name: json.loads((RESULTS / f"{name}.json").read_text()) for name in names}
     workloads, games = results["peers"]["workloads"], results["peers"]["games"]
     rows = {game: workloads[game] for game in games}
     results["peers"]["workloads"] = rows | {MEAN: tables.mean_of(rows.values())} | workloads
@@ -27,7 +28,8 @@ def load() -> Results:
 def block(name: str, results: Results) -> str:
     if name in CALLS:
         return tables.speed(results, name)
-    return getattr(tables if hasattr(tables, name) else feature_tables, name)(results)
+    modules = tables, feature_tables, device_tables
+    return next(getattr(module, name) for module in modules if hasattr(module, name))(results)
 
 
 def filled(page: Path, results: Results) -> str:

@@ -96,17 +96,6 @@ def priorities(results: Results) -> str:
     return markdown(["Items", "cpprb, µs", "torchxb, µs", "As fast"], rows, text_columns=0)
 
 
-def devices(results: Results) -> str:
-    run = results["devices"]
-    measures = run["upload_bytes"], run["host_us"], run["host_us_fresh_pages"]
-    texts = format_bytes, *[lambda us: f"{number(us)} µs"] * 2
-    rows = [["SB3", *(text(m["sb3"]) for text, m in zip(texts, measures, strict=True))]]
-    for name in "storage=host", "storage=device":
-        cells = zip(texts, measures, strict=True)
-        rows.append([name, *(f"{t(m[name])}, 1/{number(m['sb3'] / m[name])}" for t, m in cells)])
-    return markdown(["", "Upload", "Host time", "With fresh pages for each batch"], rows)
-
-
 def wire(results: Results) -> str:
     run = results["ray"]
     sent = {call: sizes["wire"] for call, sizes in run["bytes_written"].items()} | run["bytes_read"]
