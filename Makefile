@@ -4,7 +4,7 @@ BIN := .venv/bin
 QUICK := -q -n 2 -m "not slow"
 SOURCES := pyproject.toml setup.py constraints.txt $(shell find kernels -name "*.[ch]")
 
-.PHONY: demo test test-slow test-oldest test-newest-python lint bench
+.PHONY: demo test test-slow test-oldest test-newest-python test-older-triton lint bench
 
 demo: .venv/with-atari
 	$(BIN)/python examples/dqn_atari.py
@@ -43,6 +43,12 @@ test-newest-python: $(NEWEST)/bin/python
 $(NEWEST)/bin/python:
 	micromamba create --quiet --yes --prefix "$(abspath $(NEWEST))" --channel conda-forge \
 		python=3.14 pip pytorch-cpu
+
+# The Triton that torch 2.10 and 2.11 bring, which lays tensors out otherwise than the pinned one.
+test-older-triton: .venv/with-dev
+	$(BIN)/pip install --quiet --no-deps --upgrade --target build/older-triton triton==3.6.0
+	PYTHONPATH=build/older-triton $(BIN)/python -c "import triton; assert triton.__version__ == '3.6.0'"
+	PYTHONPATH=build/older-triton $(BIN)/pytest -q tests/devices/test_triton.py -k compiles
 
 lint: .venv/with-dev
 	$(BIN)/ruff check .
