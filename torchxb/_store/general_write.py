@@ -7,7 +7,7 @@ import numpy as np
 
 from torchxb._core.array import CompressedArray, by_stored_field, stored_array
 from torchxb._core.compaction import Compaction
-from torchxb._core.disk import DirectoryError, bytes_in_file
+from torchxb._core.disk import bytes_in_file
 from torchxb._core.field import Field
 from torchxb._core.lock import commit
 from torchxb._core.values import conform, reshaped
@@ -121,13 +121,17 @@ class GeneralWrite:
 
     def commit(self, then: Sequence[Assignment]) -> None:
         """Writes the rows, the pages' counts and `then` at once, and frees what has died."""
-        target, at, any_shape = self._target, self._at, self._spec.any_shape
         try:
-            assignments = [*self._stage(), *then]
-        except DirectoryError:
+            self._commit(then)
+        except BaseException:
+            # After a full disk or Ctrl-C, pages that were only staged or have just died still go.
             for field in self._blocks:
-                field.drop_dead_pages()  # This gives the disk back what was only staged.
+                field.drop_dead_pages()
             raise
+
+    def _commit(self, then: Sequence[Assignment]) -> None:
+        target, at, any_shape = self._target, self._at, self._spec.any_shape
+        assignments = [*self._stage(), *then]
         if self._kernels.fits(target.stored, self._values, at, any_shape, 0):
             put = self._kernels.put, target.stored, self._values, at, any_shape, ()
             if not commit(assignments, put):
