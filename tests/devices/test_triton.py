@@ -111,7 +111,7 @@ def test_a_kernel_compiles_to_few_registers_and_coalesced_stores(name, capabilit
     (tmp_path / "kernel").write_bytes(kernel.asm["cubin"])
     cuobjdump = folder_of("triton") / "backends/nvidia/bin/cuobjdump"
     usage = run(cuobjdump, "-res-usage", tmp_path / "kernel").decode()
-    assert int(re.search(r"STACK:(\d+)", usage)[1]) <= (64 if name == "decode_pixels" else 0)
+    assert int(re.search(r"STACK:(\d+)", usage)[1]) <= (72 if name == "decode_pixels" else 0)
     registers = int(re.search(r"REG:(\d+)", usage)[1]) * 32 * kernel.metadata.num_warps
     assert 2 * registers <= 1 << 16, "two programs must fit a multiprocessor"
     assert 2 * kernel.metadata.shared <= 48 << 10

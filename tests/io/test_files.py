@@ -277,7 +277,6 @@ def with_array(**entry):
     [
         (with_manifest('{"torchxb": 3}'), "newer format 3.*upgrade torchxb"),
         (with_manifest(" " * 30 * MB), "manifest takes 30.0 MB"),
-        (with_manifest("[" * MB), "recursion|Stack overflow"),
         (with_array(shape=[1 << 40]), "do not fit its shape"),
         (with_array(dtype="|O"), "impossible dtype"),
         (with_array(piece=1), "impossible pieces"),
@@ -288,6 +287,14 @@ def test_impossible_files_are_refused_in_little_memory(change, cause, path):
     filled().save(path)
     rebuild(path, change(members_of(path)))
     with peak_under(5 * MB), pytest.raises(FormatError, match=cause):
+        TensorBuffer.load(path)
+
+
+def test_a_manifest_that_nests_without_end_is_refused(path):
+    filled().save(path)
+    rebuild(path, with_manifest("[" * MB)(members_of(path)))
+    # Python 3.14 builds lists until the C stack is full, which takes 4 MB of them.
+    with peak_under(10 * MB), pytest.raises(FormatError, match=r"recursion|Stack overflow"):
         TensorBuffer.load(path)
 
 
