@@ -17,8 +17,7 @@ PAGES = [ROOT / "README.md", ROOT / "docs" / "benchmarks.md", ROOT / "docs" / "r
 
 def load() -> Results:
     """Each benchmark's results by name, with the games' geometric mean as one more workload."""
-    names = *BENCHMARKS, "gpu", "gpu_training"
-    results = {name: json.loads((RESULTS / f"{name}.json").read_text()) for name in names}
+    results = {name: json.loads((RESULTS / f"{name}.json").read_text()) for name in BENCHMARKS}
     workloads, games = results["peers"]["workloads"], results["peers"]["games"]
     rows = {game: workloads[game] for game in games}
     results["peers"]["workloads"] = rows | {MEAN: tables.mean_of(rows.values())} | workloads
