@@ -172,13 +172,13 @@ def write_folder(folder):
     named_streams().save(folder / "streams.zip")
     picture_buffer().save(folder / "pictures.zip")
     (folder / "pictures.pkl").write_bytes(pickle.dumps(picture_buffer()))
-    storage().dumps(folder / "torchrl")
     with local_ray():
         from torchxb.ray import ShardedBuffer
 
         sharded = ShardedBuffer(8, shards=2)
         sharded.extend(items())
         sharded.save(folder / "sharded")
+    storage().dumps(folder / "torchrl")  # last, since importing TorchRL imports Ray
 
 
 if __name__ == "__main__":
