@@ -100,6 +100,14 @@ static void prefetch(const Field *field, uint64_t at, size_t size) {
 enum { GROUP_ITEMS = 8, GROUP_RECORDS = 256 }; /* From 4 to 16 items, the times are within 5%. */
 enum { PREFETCHED_BYTES = 512 }; /* of a payload; the processor fetches the rest as it is read */
 
+/* A small item, such as a vector, is copied before the processor would start to fetch ahead. So all of
+ * it is asked for, in groups short enough not to stall on the number of misses in flight. */
+enum { SMALL_ITEM_BYTES = 4096, SMALL_GROUP_ITEMS = 2 };
+
+static int has_small_items(const Decoder *d) { return d->field->item_bytes <= SMALL_ITEM_BYTES; }
+
+static size_t group_items(const Decoder *d) { return has_small_items(d) ? SMALL_GROUP_ITEMS : GROUP_ITEMS; }
+
 typedef struct {
     uint64_t at;
     size_t length;
@@ -107,7 +115,7 @@ typedef struct {
 
 static void prefetch_stacks(const Decoder *d, size_t first) {
     const Batch *batch = d->batch;
-    for (size_t i = first; i < smaller(first + GROUP_ITEMS, batch->items); i++)
+    for (size_t i = first; i < smaller(first + group_items(d), batch->items); i++)
         for (size_t c = 0; c < batch->columns; c++) prefetch(d->field, (uint64_t)batch->refs[c][i], STACK_HEADER);
 }
 
@@ -116,7 +124,7 @@ static size_t list_records(const Decoder *d, size_t first, Wanted *wanted) {
     const Batch *batch = d->batch;
     size_t count = 0;
     Stack stack;
-    for (size_t i = first; i < smaller(first + GROUP_ITEMS, batch->items); i++) {
+    for (size_t i = first; i < smaller(first + group_items(d), batch->items); i++) {
         uint64_t newest = 0;
         for (size_t c = 0; c < batch->columns && read_stack(d->field, batch->refs[c][i], &stack); c++) {
             for (size_t f = 0; f < stack.frames && count < GROUP_RECORDS; f++) {
@@ -131,12 +139,13 @@ static size_t list_records(const Decoder *d, size_t first, Wanted *wanted) {
 
 /* Asks for the listed records' payloads and the headers of their bases, and lists those in their place. */
 static size_t list_bases(Decoder *d, Wanted *wanted, size_t count) {
+    const size_t most_bytes = has_small_items(d) ? SMALL_ITEM_BYTES : PREFETCHED_BYTES;
     size_t bases = 0;
     Record record;
     for (size_t i = 0; i < count; i++) {
         const size_t length = wanted[i].length;
         if (!read_record(d->field, wanted[i].at, length, &record) || txb_find_root(&d->cache, &record, length)) continue;
-        for (size_t at = 0; at < smaller(record.size + 63, PREFETCHED_BYTES); at += 64) PREFETCH(record.payload + at);
+        for (size_t at = 0; at < smaller(record.size + 63, most_bytes); at += 64) PREFETCH(record.payload + at);
         if (!record.base_at || (bases && record.base_at == wanted[bases - 1].at)) continue;
         wanted[bases++] = (Wanted){record.base_at, length};
         prefetch(d->field, record.base_at, RECORD_HEADER);
@@ -147,7 +156,7 @@ static size_t list_bases(Decoder *d, Wanted *wanted, size_t count) {
 static void prefetch_group(Decoder *d, size_t first) {
     Wanted wanted[GROUP_RECORDS];
     size_t count = list_records(d, first, wanted);
-    prefetch_stacks(d, first + GROUP_ITEMS);
+    prefetch_stacks(d, first + group_items(d));
     for (int depth = 0; depth < MAX_CHAIN; depth++) count = list_bases(d, wanted, count);
 }
 
@@ -159,8 +168,8 @@ int txb_decode(const Isa *isa, const Field *field, const Batch *batch) {
     if (!batch->deferred) d.cache.workspace.expand = batch->expand;
     int status = 0;
     prefetch_stacks(&d, 0);
-    for (size_t i = 0; i < batch->items && !status; i++) {
-        if (i % GROUP_ITEMS == 0) prefetch_group(&d, i);
+    for (size_t i = 0, next_group = 0; i < batch->items && !status; i++) {
+        if (i == next_group) prefetch_group(&d, i), next_group += group_items(&d);
         status = decode_item(&d, i);
         if (status == TXB_DEFERRED && batch->deferred) batch->deferred[i] = 1, status = 0;
     }
