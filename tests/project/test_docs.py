@@ -86,7 +86,9 @@ def test_the_code_of_every_page_passes_mypy(tmp_path):
     (tmp_path / "mistakes.py").write_text(MISTAKES)
     # The project's own settings find its source, and know which libraries have no types.
     lenient = "--allow-untyped-defs", "--allow-untyped-calls", "--allow-any-generics"
-    command = [sys.executable, "-m", "mypy", *lenient, "--no-error-summary", *tmp_path.iterdir()]
+    # As for a user, only the pages are reported on. `make lint` checks the source, strictly.
+    quiet = "--follow-imports=silent", "--no-error-summary"
+    command = [sys.executable, "-m", "mypy", *lenient, *quiet, *tmp_path.iterdir()]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
     places = [Path(place).name for place in re.findall(r"^(.*): error:", result.stdout, re.M)]
     assert places == [f"mistakes.py:{line}" for line in range(3, 8)], result.stdout + result.stderr
