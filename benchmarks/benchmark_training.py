@@ -177,11 +177,12 @@ def main() -> None:
     torch.backends.cudnn.deterministic = True  # or no two runs would end in the same weights
     torch.set_num_threads(1)
 
-    iteration = in_fresh_process(time_ppo_iteration)  # training keeps the allocator as it is
-    print(
-        "PPO iteration:", ", ".join(f"{name} {us / 1e3:.1f} ms" for name, us in iteration.items())
-    )
-    results: dict[str, Any] = {"ppo_iteration": iteration, "runs": {}}
+    results: dict[str, Any] = {}
+    if args.device == "cpu":  # In another process, so that training keeps the allocator as it is.
+        iteration = results["ppo_iteration"] = in_fresh_process(time_ppo_iteration)
+        times = (f"{name} {us / 1e3:.1f} ms" for name, us in iteration.items())
+        print("PPO iteration:", ", ".join(times))
+    results["runs"] = {}
     results["device"] = devices().get(str(resolved(torch.device(args.device))), args.device)
     runs = {
         "PPO": (run_ppo, {"steps": args.ppo_steps}),
