@@ -106,11 +106,25 @@ class Moved(NamedTuple):
     end: int
 
 
+class StoredKey(NamedTuple):
+    """A record in the pages, against which a stream that starts afresh may write its deltas."""
+
+    stream: int
+    frame: bytes
+    at: int
+    needs: int  # the oldest offset that decoding it reads
+    is_pixel: bool
+    standalone_bytes: int  # about what it takes with no base
+
+
 class Encoder(Protocol):
-    def encode(self, arrays: list[Array], streams: Refs, head: int) -> Block:
+    def encode(
+        self, arrays: list[Array], streams: Refs, head: int, keys: Sequence[StoredKey] = ()
+    ) -> Block:
         """Encodes item 0 of each array, then item 1 of each, and so on, for offset `head`.
 
         If the last block does not end at `head` it was not committed, and is not referred to.
+        Each of `keys` starts its stream afresh.
         """
 
     def describe(self, table: PageTable, members: int) -> Any:

@@ -86,6 +86,59 @@ def test_a_budget_with_room_for_the_content_never_wedges(scene):
     assert_same_bits(buffer.next_observations[-1], frames(120))
 
 
+def restarted(buffer, how, too_much):
+    """The buffer, once its encoder has forgotten every stream."""
+    if how == "pickled":
+        return pickle.loads(pickle.dumps(buffer))
+    with pytest.raises(MemoryError):
+        buffer.extend(too_much)
+    return buffer
+
+
+@pytest.mark.parametrize("how", ["pickled", "refused"])
+@pytest.mark.parametrize("codec", ["rle", "pixel"])
+@pytest.mark.parametrize("stack", [1, 3])
+@pytest.mark.parametrize("chunk", [1, 12])
+def test_a_budget_does_not_wedge_once_streams_start_afresh(how, codec, stack, chunk):
+    frames, states = still_scene(12, 48, 4), []
+
+    def step(at):
+        return np.concatenate([frames(at + f) >> 3 for f in range(stack)], axis=1)
+
+    for backend in "native", "numpy":
+        buffer = TensorBuffer(4 * 12, streams=12, codec=codec, backend=backend)
+        buffer.extend(np.concatenate([step(at) for at in range(8)]))
+        buffer.max_bytes = budget = round(1.3 * buffer.stats().held_bytes)
+        buffer = restarted(buffer, how, noise(24, stack, 48, 48))
+        items = np.concatenate([step(at) for at in range(8, 14)])
+        for at in range(0, len(items), chunk):
+            buffer.extend(items[at : at + chunk])
+            assert buffer.stats().held_bytes <= budget
+        assert_same_bits(pickle.loads(pickle.dumps(buffer))[:].numpy(), items[-48:])
+        states.append(buffer._ring.table.columns[0]._field.pages.state())
+    assert_same_bits(*states)
+
+
+def test_a_loaded_sb3_ring_goes_on_within_its_budget(tmp_path):
+    frames = still_scene(64, 48, 4)
+    budget = round(1.5 * ring(frames, 8, range(8)).stats().held_bytes)
+    ring(frames, 8, range(12), max_bytes=budget).save(tmp_path / "saved")
+    buffer = ReplayBuffer.load(tmp_path / "saved")
+    for step in range(12, 24):
+        buffer.add(*replay_step(frames(step), frames(step + 1)))
+    assert buffer.stats().held_bytes <= budget
+    assert_same_bits(np.asarray(buffer.observations), np.stack([*map(frames, range(16, 24))]))
+
+
+def test_memory_follows_rewrites_that_make_items_smaller():
+    buffer = TensorBuffer(2000)
+    buffer.extend(noise(2000, 84, 84))
+    for at in range(2000):
+        if at % 20:
+            buffer[at] = np.zeros((84, 84), np.uint8)
+    assert buffer.stats().held_bytes < 2 * buffer.converted().stats().held_bytes + 4 * MB
+
+
 def test_an_extend_may_replace_all_that_fills_the_budget(backend):
     buffer = TensorBuffer(50, max_bytes=60_000, backend=backend)
     for seed in range(4):
@@ -124,7 +177,7 @@ def test_both_back_ends_compact_to_the_same_bytes_and_go_on_sharing(codec):
 
 
 @pytest.mark.parametrize("ahead", [1, 2, 3, 40])
-@pytest.mark.parametrize("stack", [1, 3])
+@pytest.mark.parametrize("stack", [1, 3, 4, 6])
 @pytest.mark.parametrize("chunk", [1, 300])
 def test_a_next_field_never_costs_more_than_an_unrelated_one(ahead, stack, chunk):
     film = sprite_stacks(300 + ahead + stack, (3, 32 * 32), 1)[:, 0].reshape(-1, 3, 32, 32)

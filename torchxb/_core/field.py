@@ -21,6 +21,7 @@ from torchxb._core.field_reader import FieldSpec as FieldSpec
 from torchxb._core.layout import LayoutFinder
 from torchxb._core.lock import Guard, commit
 from torchxb._core.pages import Allocate, Geometry, Pages
+from torchxb._core.resuming import layout_of, stored_keys
 from torchxb._core.values import conform
 from torchxb_kernels.format import KINDS
 from torchxb_kernels.interface import (
@@ -64,6 +65,7 @@ class Field(FieldReader):
         self._few = 4 * spec.streams  # as many items as may go between two looks at the layout
         self._finder = LayoutFinder(spec.shape, spec.dtype.itemsize)
         self._encoder: Encoder | None = None
+        self._has_uncommitted_block = False
         # (items written, head) at the last few page starts, for the recent rate.
         self._marks = [(0, self.pages.head)]
 
@@ -76,6 +78,11 @@ class Field(FieldReader):
     def columns_apart(self) -> bool:
         """Whether the `next_` column was found to be several steps ahead of its partner."""
         return self._finder.columns_apart
+
+    @property
+    def starts_afresh(self) -> bool:
+        """Whether the next items can share nothing with the stored ones, as after a load."""
+        return self._encoder is None or self._has_uncommitted_block
 
     def codec_in_use(self, refs: Refs) -> str:
         """The codec's name, or for `auto` what it chose for the newest frames of these items."""
@@ -106,21 +113,29 @@ class Field(FieldReader):
         return items
 
     def encode(
-        self, arrays: list[Array], streams: Refs, check: Callable[[int], None] | None = None
+        self,
+        arrays: list[Array],
+        streams: Refs,
+        check: Callable[[int], None] | None = None,
+        earlier: Sequence[Refs] = (),
     ) -> Block:
         """The first step of an add, which changes nothing that is stored.
 
-        On the way it may tell `check` how many bytes it has made so far.
+        On the way it may tell `check` how many bytes it has made so far. The streams take up
+        the keys of any `earlier` items: see Note [Resuming a stream].
         """
-        few = self._few
+        if earlier and self._encoder is None and (newest := int(earlier[-1].max())):
+            self._finder.layout = layout_of(self.table, newest)
+        few, self._has_uncommitted_block = self._few, True
         if len(streams) <= few:
-            return self._encode_run(arrays, streams, self.pages.head)
+            return self._encode_run(arrays, streams, self.pages.head, earlier)
         # In runs, so that the layout can still be found if the data opens on a still scene.
         data, refs, oldest = bytearray(), [list[int]() for _ in arrays], self.pages.head
         while (start := len(refs[0])) < len(streams):
             run = slice(start, start + (few if self._finder.is_unsure else max(few, 32)))
             head = self.pages.head + len(data)
-            block = self._encode_run([array[run] for array in arrays], streams[run], head)
+            items = [array[run] for array in arrays]
+            block, earlier = self._encode_run(items, streams[run], head, earlier), ()
             data += block.data
             oldest = min(oldest, block.oldest)
             if check:
@@ -129,11 +144,13 @@ class Field(FieldReader):
                 column += more
         return Block(data, refs, 0, 0, oldest)
 
-    def look_again(self) -> None:
+    def search_layout_again(self) -> None:
         """Follows a rewrite, whose items may be out of order and so say nothing of the layout."""
         self._finder.forget_misses()
 
-    def _encode_run(self, arrays: list[Array], streams: Refs, head: int) -> Block:
+    def _encode_run(
+        self, arrays: list[Array], streams: Refs, head: int, earlier: Sequence[Refs]
+    ) -> Block:
         finder = self._finder
         if finder.is_unsure:
             before = finder.layout, finder.columns_apart
@@ -142,10 +159,14 @@ class Field(FieldReader):
             finally:
                 if (finder.layout, finder.columns_apart) != before:
                     self._encoder = None
+        keys = []
+        if earlier and len(streams):
+            keys = stored_keys(self.table, self._encoder_config(), int(streams[0]), earlier)
         # The encoder is put aside while it works, so that a child forked meanwhile makes a new one.
-        encoder, self._encoder = self._encoder or self._new_encoder(), None
+        encoder = self._encoder or self.kernels.new_encoder(self._encoder_config())
+        self._encoder = None
         try:
-            block = encoder.encode(arrays, streams, head)
+            block = encoder.encode(arrays, streams, head, keys)
         finally:
             self._encoder = encoder
         finder.observe(block.shifted, block.unrelated)
@@ -202,7 +223,7 @@ class Field(FieldReader):
         return counts + self.tally(block, end, 0, is_rewrite)
 
     def tally(self, block: Block, end: int, copied: int, is_rewrite: bool) -> list[Assignment]:
-        """The assignments that keep the statistics, for a write that leaves the head at `end`.
+        """The assignments that keep the count of items and their recent size, up to head `end`.
 
         Besides the block's size, a compaction has moved the head by `copied` bytes.
         """
@@ -210,11 +231,13 @@ class Field(FieldReader):
         # Only the bytes of new items count towards the recent rate, so the marks skip all others.
         if skipped := copied + is_rewrite * len(block.data):
             marks = [(count, head + skipped) for count, head in marks]
-        assignments: list[Assignment]
+        assignments: list[Assignment] = [(self, "_has_uncommitted_block", False)]
         if is_rewrite:
-            assignments = [(self, "review_at", self.review_at - items)]
+            assignments.append((self, "review_at", self.review_at - items))
+            if items:  # They may be far smaller than those that were counted.
+                assignments.append((self, "_measured", (self._measured[0], 0)))
         else:
-            assignments = [(self, "items_written", self.items_written + items)]
+            assignments.append((self, "items_written", self.items_written + items))
             if end - marks[-1][1] >= self.pages.page_bytes:
                 marks = [*marks[-4:], (self.items_written + items, end)]
         if marks is not self._marks:
@@ -223,7 +246,7 @@ class Field(FieldReader):
         return assignments
 
     def commit(self, block: Block) -> None:
-        """Appends a block whose references are in no buffer's rows, and never die."""
+        """Appends a block whose references are in no buffer's rows, as the self-check's are."""
         commit(self.stage(block, []))
 
     def drop_dead_pages(self) -> None:
@@ -319,9 +342,9 @@ class Field(FieldReader):
         if self._encoder is not None:
             self._encoder.forget_before(floor)
 
-    def _new_encoder(self) -> Encoder:
+    def _encoder_config(self) -> EncoderConfig:
         spec = self.spec
-        config = EncoderConfig(
+        return EncoderConfig(
             shape=spec.shape,
             itemsize=spec.dtype.itemsize,
             streams=spec.streams,
@@ -333,4 +356,3 @@ class Field(FieldReader):
             is_auto=self.codec.is_auto,
             columns_apart=self._finder.columns_apart,
         )
-        return self.kernels.new_encoder(config)

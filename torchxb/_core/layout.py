@@ -36,7 +36,8 @@ class LayoutFinder:
 
     def observe(self, shifted: int, unrelated: int) -> None:
         """Takes the counts of a `Block`."""
-        if unrelated > shifted:
+        # A partner that is half a stack ahead seems to shift once a step, and to break once.
+        if unrelated > shifted or (unrelated == shifted > 0 and not self.columns_apart):
             self._misses += 1
         elif shifted:
             self._misses, self._search_at = 0, 2
@@ -58,16 +59,21 @@ class LayoutFinder:
         steps += [[_as_bytes(array[item]) for array in arrays] for item in items]
         joined = list(pairwise(chain(*steps)))
         layout, is_apart = self._fitting(joined), False
-        if layout is None and len(steps) < 2:
+        if len(steps) < 2 and (layout is None or self._misses):
             self._earlier[stream] = [observation.copy() for observation in steps[0]]
+            if layout is not None and not self.columns_apart:  # until the next step says more
+                self.layout = layout
             return
         self._earlier.clear()
         self._turn, self._adds_apart = self._turn + 1, 0
         self._search_at = self._misses + min(max(self._misses, 1), _MOST_ADDS_BETWEEN_SEARCHES)
-        if layout is None and all(len(step) == 2 for step in steps):
+        is_chained = any(np.array_equal(a[-1], b[0]) for a, b in pairwise(steps))
+        if (layout is None or not is_chained) and all(len(step) == 2 for step in steps):
             apart = [pair for a, b in pairwise(steps) for pair in zip(a, b, strict=True)]
-            layout = self._fitting(apart)
-            is_apart = layout is not None or 8 * _changed(apart) < 7 * _changed(joined[1:])
+            if fitting_apart := self._fitting(apart):
+                layout, is_apart = fitting_apart, True
+            elif layout is None:
+                is_apart = 8 * _changed(apart) < 7 * _changed(joined[1:])
         if layout is not None:
             self.layout, self.columns_apart = layout, is_apart
         elif self._misses >= _MISSES_BEFORE_UNSTACKED and _changed(joined):

@@ -10,6 +10,7 @@ from torchxb._core.compaction import Compaction
 from torchxb._core.disk import bytes_in_file
 from torchxb._core.field import Field
 from torchxb._core.lock import commit
+from torchxb._core.resuming import last_turn
 from torchxb._core.values import conform, reshaped
 from torchxb._store.budget import Budget
 from torchxb_kernels.interface import Array, Assignment, Block, HostKernels, Refs, Rows
@@ -88,10 +89,16 @@ class GeneralWrite:
                     arrays.append(field.conform(names[c], values[c], old.shape))
             if block is None:
                 check = None if field.pages.is_in_directory else budget.check_bytes
-                block = field.encode(arrays, streams, check)
+                block = field.encode(arrays, streams, check, self._to_resume(field, budget))
             for c, refs in zip(members, block.refs, strict=True):
                 values[c] = refs if old.ndim == 1 else np.reshape(refs, old.shape)
             self._blocks[field], self._replaced[field] = block, replaced
+
+    def _to_resume(self, field: Field, budget: Budget) -> list[Refs]:
+        """See Note [Resuming a stream]."""
+        if budget.max_bytes is None or self._is_rewrite or not field.starts_afresh:
+            return []
+        return [last_turn(refs, self._at, field.spec.streams) for refs in self._all.refs_of(field)]
 
     def check(self, budget: Budget, used_rows: int, copied: int = 0) -> None:
         """Raises MemoryError if the result would pass the budget even without its dead records.

@@ -203,7 +203,7 @@ class Store:
             copied, then = _count_as_changed(target.columns, at, then)
         write.encode(streams, self._budget, {})
         for field in target.groups:
-            field.look_again()
+            field.search_layout_again()
         if self._budget.max_bytes is not None:
             write.check(self._budget, used_rows, copied)
         write.commit(then)

@@ -1,7 +1,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torchxb_kernels.interface import Appended, Array, Assignment, Compress, Expand, Refs, Rows
+from torchxb_kernels.interface import (
+    Appended,
+    Array,
+    Assignment,
+    Compress,
+    Expand,
+    Refs,
+    Rows,
+    StoredKey,
+)
 from torchxb_kernels.selection import Index
 
 # The Split of encoder.h: frames, axis, run, chunk, extents, strides.
@@ -26,6 +35,7 @@ def encode(
     encoder: object, arrays: list[Array], streams: Refs, head: int, /
 ) -> tuple[bytes, list[list[int]], int, int, int]: ...
 def forget_before(encoder: object, floor: int, /) -> None: ...
+def resume(encoder: object, head: int, key: StoredKey, /) -> None: ...
 def relocate(encoder: object, copies: Refs, head: int, /) -> None: ...
 def read(
     columns: list[Any],

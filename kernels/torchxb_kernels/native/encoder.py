@@ -4,12 +4,13 @@ SB3 hands over channel-first views of channel-last memory. Transposing those wou
 all the rest of an add.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from torchxb_kernels.interface import Array, Block, EncoderConfig, Refs
+from torchxb_kernels.interface import Array, Block, EncoderConfig, Refs, StoredKey
 from torchxb_kernels.native import _native
 from torchxb_kernels.page_table import PageTable
 
@@ -28,11 +29,15 @@ class Encoder:
         self._copied_in_a_row = _COPIES_BEFORE_CHANGING_ORDER
         self._handle: object = None
 
-    def encode(self, arrays: list[Array], streams: Refs, head: int) -> Block:
+    def encode(
+        self, arrays: list[Array], streams: Refs, head: int, keys: Sequence[StoredKey] = ()
+    ) -> Block:
         if arrays[0].strides[1:] == arrays[-1].strides[1:] == self._like.strides[1:]:
             self._copied_in_a_row = 0
         else:
             arrays = self._in_working_order(arrays)
+        for key in keys:
+            _native.resume(self._handle, head, key)
         return Block._make(_native.encode(self._handle, arrays, streams, head))
 
     def describe(self, table: PageTable, members: int) -> Any:

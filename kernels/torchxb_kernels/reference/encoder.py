@@ -2,10 +2,13 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from torchxb_kernels.format import LINK, STACK_HEADER
-from torchxb_kernels.interface import Array, Block, EncoderConfig, Refs
+from torchxb_kernels.interface import Array, Block, EncoderConfig, Refs, StoredKey
 from torchxb_kernels.page_table import PageTable
 from torchxb_kernels.reference.frame_encoder import NO_LINK, FrameEncoder, History, Link, Output
 
@@ -46,11 +49,15 @@ class Encoder:
         self._frames = FrameEncoder(config, self._output)
         self._shifted = self._unrelated = 0
 
-    def encode(self, arrays: list[Array], streams: Refs, head: int) -> Block:
+    def encode(
+        self, arrays: list[Array], streams: Refs, head: int, keys: Sequence[StoredKey] = ()
+    ) -> Block:
         if head != self._committed_end:
             self._streams.clear()
             self._frames.forget_roots_before(math.inf)
         self._committed_end = 0  # stays so if this block is cut short
+        for key in keys:
+            self._resume(key)
         self._oldest, self._output.start, self._output.data = head, head, bytearray()
         self._shifted = self._unrelated = 0
         refs: list[list[int]] = [[] for _ in arrays]
@@ -74,6 +81,13 @@ class Encoder:
         self._streams = {n: s for n, s in self._streams.items() if s.follow(links)}
         self._frames.forget_roots_before(math.inf)
         self._committed_end = head
+
+    def _resume(self, key: StoredKey) -> None:
+        history = self._histories[key.stream]
+        history.key, history.key_link = np.frombuffer(key.frame, np.uint8), Link(key.at, key.needs)
+        history.key_is_pixel, history.records = key.is_pixel, 1
+        history.spent = history.standalone_bytes = key.standalone_bytes
+        self._streams[key.stream] = _Stream(history)
 
     def _split(self, observation: Array) -> list[bytes]:
         frames, axis = self._config.layout

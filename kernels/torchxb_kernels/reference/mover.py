@@ -38,7 +38,7 @@ def move(table: PageTable, refs: Refs, to: Destination, outs: list[Array]) -> Mo
     def move_stack(ref: int) -> int:
         horizon = to.head + len(data) - to.reach
         if ref not in newest or newest[ref][1] < horizon:
-            records, length, _ = read_stack(table, ref)
+            records, length, *_ = read_stack(table, ref)
             bases = [move_record(at, length, horizon) if at else (0, 0) for at in records]
             copy(ref, STACK_HEADER.size + LINK.size * len(bases), STACK_HEADER.size, bases)
         return int(newest[ref][0])

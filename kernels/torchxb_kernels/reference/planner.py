@@ -91,7 +91,7 @@ class _Planner:
     def add_items(self, source: int, refs: Refs, out: int) -> None:
         table = self._sources[source].table
         for item, ref in enumerate(refs.tolist()):
-            records, length, chunks = read_stack(table, ref)
+            records, length, chunks, _ = read_stack(table, ref)
             chunk = length // chunks
             spacing = chunk, chunk * len(records) if chunks > 1 else chunk
             for frame, at in enumerate(records):

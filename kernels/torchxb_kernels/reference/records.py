@@ -22,6 +22,7 @@ class Stack(NamedTuple):
     records: list[int]  # an offset for each frame, or 0 for zeros
     frame_bytes: int
     chunks: int  # the pieces that each frame is cut into; 1 if each frame is contiguous
+    axis: int = 0
 
 
 class Record(NamedTuple):
@@ -40,7 +41,7 @@ def read_stack(table: PageTable, ref: int) -> Stack:
     distances = _locate(table, ref, STACK_HEADER.size, LINK.size * frames).view("<u4").tolist()
     _require(max(distances) < ref)
     records = [distance and ref - distance for distance in distances]
-    return Stack(records, table.item_bytes // frames, math.prod(table.shape[:axis]))
+    return Stack(records, table.item_bytes // frames, math.prod(table.shape[:axis]), axis)
 
 
 def read_record(table: PageTable, at: int, frame_bytes: int) -> Record:

@@ -84,6 +84,21 @@ const Block *txb_encoder_begin(Encoder *e, uint64_t head) {
     return &e->block;
 }
 
+int txb_encoder_resume(Encoder *e, const StoredKey *key) {
+    if (key->stream >= e->config.streams || key->length != e->frame_bytes) return TXB_CORRUPT;
+    Stream *s = &e->streams[key->stream];
+    History *h = &s->history;
+    if (!s->memory && !allocate_stream(e, s)) return TXB_NO_MEMORY;
+    forget(s);
+    memcpy(h->key, key->frame, key->length);
+    s->oldest = key->link.needs;
+    h->key_link = key->link;
+    h->key_is_pixel = key->is_pixel;
+    h->spent = h->standalone_bytes = key->standalone_bytes;
+    h->records = 1;
+    return 0;
+}
+
 /* Links `e->frame` to nothing if it is zeros, to the newest frame if it repeats that, or else to a
  * new record. */
 static int link_frame(Encoder *e, Stream *s, Link *link) {
@@ -174,7 +189,7 @@ static int write_stack(Encoder *e, Stream *s) {
 
 int64_t txb_encoder_add(Encoder *e, size_t stream, const uint8_t *observation) {
     Stream *s = &e->streams[stream];
-    if (s->stack_at && s->oldest + e->config.reach < block_end(&e->block)) forget(s);
+    if (s->oldest + e->config.reach < block_end(&e->block)) forget(s);
     if (s->stack_at && memcmp(observation, s->last, e->config.item_bytes) == 0)
         return (int64_t)s->stack_at;
     int status = s->memory || allocate_stream(e, s) ? link_frames(e, s, observation) : TXB_NO_MEMORY;
@@ -186,7 +201,7 @@ int64_t txb_encoder_add(Encoder *e, size_t stream, const uint8_t *observation) {
 
 void txb_encoder_forget_before(Encoder *e, uint64_t floor) {
     for (Stream *s = e->streams; s < e->streams + e->config.streams; s++)
-        if (s->stack_at && s->oldest < floor) forget(s);
+        if (s->oldest < floor) forget(s);
     txb_forget_roots_before(&e->frames, floor);
 }
 
@@ -208,12 +223,11 @@ static int follow(Stream *s, uint64_t *at, uint64_t *needs, const Copied *copies
 
 void txb_encoder_relocate(Encoder *e, const Copied *copies, size_t count, uint64_t head) {
     for (Stream *s = e->streams; s < e->streams + e->config.streams; s++) {
-        if (!s->stack_at) continue;
         s->oldest = head;
         int is_live = follow(s, &s->stack_at, NULL, copies, count) &&
                       follow(s, &s->history.key_link.at, &s->history.key_link.needs, copies, count) &&
                       follow(s, &s->newest_link.at, &s->newest_link.needs, copies, count);
-        for (size_t f = 0; is_live && f < e->config.split.frames; f++)
+        for (size_t f = 0; is_live && s->stack_at && f < e->config.split.frames; f++)
             is_live = follow(s, &s->links[f].at, &s->links[f].needs, copies, count);
         if (!is_live) forget(s);
     }

@@ -26,6 +26,16 @@ typedef struct {
     uint64_t from, to, needs;
 } Copied;
 
+/* The StoredKey of interface.py. */
+typedef struct {
+    size_t stream;
+    const uint8_t *frame;
+    size_t length;
+    Link link;
+    int is_pixel;
+    uint64_t standalone_bytes;
+} StoredKey;
+
 typedef struct Encoder Encoder;
 
 Encoder *txb_encoder_new(const EncoderConfig *config);
@@ -34,6 +44,9 @@ void txb_encoder_free(Encoder *encoder);
 /* Starts a block at `head`. If the last block does not end there, it was never committed, and
  * everything that the encoder remembers is dropped. */
 const Block *txb_encoder_begin(Encoder *encoder, uint64_t head);
+
+/* Starts a stream afresh, with a key that is stored already. Returns 0 or a negative error. */
+int txb_encoder_resume(Encoder *encoder, const StoredKey *key);
 
 /* Adds an observation to the block. Returns the offset of its stack, or a negative error. */
 int64_t txb_encoder_add(Encoder *encoder, size_t stream, const uint8_t *observation);

@@ -138,6 +138,23 @@ static PyObject *encode(PyObject *module, PyObject *const *args, Py_ssize_t coun
     return result;
 }
 
+static PyObject *resume(PyObject *module, PyObject *args) {
+    PyObject *encoder, *frame;
+    unsigned long long head;
+    StoredKey key;
+    if (!PyArg_ParseTuple(args, "OK(nSKKpK)", &encoder, &head, &key.stream, &frame, &key.link.at, &key.link.needs,
+                          &key.is_pixel, &key.standalone_bytes))
+        return NULL;
+    Handle *handle = PyCapsule_GetPointer(encoder, CAPSULE);
+    if (!handle) return NULL;
+    key.frame = (const uint8_t *)PyBytes_AsString(frame);
+    key.length = (size_t)PyBytes_Size(frame);
+    txb_encoder_begin(handle->encoder, head);
+    int status = txb_encoder_resume(handle->encoder, &key);
+    if (status) return txb_raise(status);
+    Py_RETURN_NONE;
+}
+
 static PyObject *forget_before(PyObject *module, PyObject *args) {
     PyObject *encoder;
     unsigned long long floor;
@@ -160,6 +177,7 @@ static PyObject *relocate(PyObject *module, PyObject *args) {
 
 PyMethodDef txb_encode_methods[] = {
     {"forget_before", forget_before, METH_VARARGS, NULL},
+    {"resume", resume, METH_VARARGS, NULL},
     {"relocate", relocate, METH_VARARGS, NULL},
     {"new_encoder", new_encoder, METH_VARARGS, NULL},
     {"encode", FAST(encode), NULL},
