@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
-from typing import Any, Self, TypeVar, Unpack
+from types import MemberDescriptorType
+from typing import Any, Self, TypeVar, Unpack, cast
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from torchxb._core.errors import warn
 from torchxb._core.options import Backend, Directory, Options, OptionValues, Storage
 from torchxb._core.stats import Stats
 from torchxb._core.values import whole_number
@@ -64,7 +66,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
     """
 
     __module__ = "torchxb"
-    # With slots, `vars(self)` has only what a subclass or a user has set, and pickles keep that.
+    # With slots, `vars(self)` has only what a subclass or a user has set.
     __slots__ = ("_ring", "_store")
 
     def __init__(
@@ -118,7 +120,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
 
     @property
     def ids(self) -> range:
-        """The ids of the stored items, oldest first. An id is an insertion number, from 0."""
+        """The ids of the stored items, oldest first. An id is an insertion number."""
         with self._store.lock:
             return self._ring.ids
 
@@ -408,6 +410,9 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
     ) -> Self:
         """Copies the newest items to a new buffer. Settings that are left out stay the same.
 
+        Ids start again, and each stream keeps its number unless `streams` differs. A subclass's
+        attributes are as its constructor sets them, and a warning names those that may differ.
+
         :param capacity: The new buffer's capacity
         :param streams: Its number of streams. If that differs, the old streams are laid end to end
             and cut into the new ones
@@ -429,6 +434,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
             )
             copy._ring.random = ring.random.copy() if seed is None else RandomSource(seed)
             copy_newest(ring, copy._ring, boundary)
+        warn_of_lost_attributes("converted", self, copy)
         return copy
 
     @classmethod
@@ -483,11 +489,14 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
     def save(self, path: FilePath) -> None:
         """Writes the buffer to a file, still compressed.
 
+        Attributes that a subclass has added are left out, and a warning names them.
+
         :param path: The file's name, to which no suffix is added
         :raises OSError: If the file cannot be written. An older file there is then still whole
         """
         with self._ring.lock:
             self._ring.save(path)
+        warn_of_lost_attributes("save", self)
 
     @classmethod
     def load(
@@ -514,12 +523,16 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
 
     def __getstate__(self) -> dict[str, Any]:
         with self._ring.lock:
-            own = {"device": str(self._ring.table.device), "attributes": {**vars(self)}}
+            own = {"device": str(self._ring.table.device), "attributes": _own_attributes(self)}
             return self._ring.state(False) | own
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._attach(Ring.from_state(state, state["device"]))
-        vars(self).update(state["attributes"])
+        for name, value in state["attributes"].items():
+            if isinstance(slot := getattr(type(self), name, None), MemberDescriptorType):
+                slot.__set__(self, value)
+            else:
+                vars(self)[name] = value
 
 
 _Buffer = TypeVar("_Buffer", bound=TensorBuffer)
@@ -535,3 +548,30 @@ def buffer_on(ring: Ring, cls: type[_Buffer]) -> _Buffer:
     buffer = cls.__new__(cls)
     buffer._attach(ring)
     return buffer
+
+
+def warn_of_lost_attributes(call: str, buffer: TensorBuffer, copy: object = None) -> None:
+    """Names the attributes that a file lacks, or that `copy` does not plainly have as well."""
+    kept = {} if copy is None else _own_attributes(copy)
+    lost = sorted(
+        name
+        for name, value in _own_attributes(buffer).items()
+        if name not in kept or not _is_plainly_equal(value, kept[name])
+    )
+    if lost:
+        warn(
+            f"{call}() does not keep the attributes {lost} of this {type(buffer).__name__}. "
+            "Carry them over yourself, store them as fields of the items, or use pickle."
+        )
+
+
+def _own_attributes(buffer: object) -> dict[str, Any]:
+    """What a subclass or a user has set, in the instance's dict or in slots."""
+    in_dict, in_slots = cast(tuple[Any, Any], object.__getstate__(buffer))
+    own = {**(in_dict or {}), **in_slots}
+    return {name: value for name, value in own.items() if name not in TensorBuffer.__slots__}
+
+
+def _is_plainly_equal(one: object, other: object) -> bool:
+    plain = int, float, str
+    return one is other or (isinstance(one, plain) and isinstance(other, plain) and one == other)

@@ -9,7 +9,6 @@ from torchxb._tensor.ring import Ring
 def copy_newest(source: Ring, target: Ring, boundary: str | None) -> None:
     """Fills an empty ring. Sets the `boundary` field of each item that loses its successor."""
     table, schema, new_streams = source.table, source.table.schema, target.table.streams
-    target.table.scales = table.scales
     if schema is None:
         return
     if boundary is not None:
@@ -21,8 +20,13 @@ def copy_newest(source: Ring, target: Ring, boundary: str | None) -> None:
     order, is_cut = regroup(len(rows), streams, new_streams)
     rows = rows[order]
 
+    if is_same:  # An unnamed item's stream is `id % streams`, which the new ids must preserve.
+        target.origin = (source.origin + kept.start) % new_streams
     target.stop_checking_streams()
     target.extend(table.read_stored(rows[:0]))  # This fixes the fields, even with no items.
+    # The target pairs its fields afresh, so its columns may be in another order.
+    column_of = target.table.require_schema().column_of
+    target.table.scales = {column_of(schema.names[c]): scale for c, scale in table.scales.items()}
     item_bytes = sum(column.nbytes for column in table.columns) // table.capacity
     for chunk in in_chunks(len(rows), item_bytes, "Converting"):
         stream = source.streams_of(rows[chunk]) if is_named and is_same else None

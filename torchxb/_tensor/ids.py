@@ -24,7 +24,7 @@ def require_issued(ids: Refs, stored: range, error: type[Exception]) -> int:
     if lowest < 0 or highest >= stored.stop:
         raise error(
             f"no item has the id {lowest if lowest < 0 else highest}: ids count insertions "
-            f"from 0, and there have been {stored.stop}"
+            f"from 0, and the next one is {stored.stop}"
         )
     return lowest
 
