@@ -86,6 +86,39 @@ def test_whole_turns_get_no_warning_nor_do_ragged_ones_that_are_gone(sizes):
     assert buffer.sample_sequences(3, 2)["done"].shape == (3, 2)
 
 
+def after_an_episode(length, one_by_one):
+    buffer = TensorBuffer(200, streams=4)
+    if one_by_one:
+        for _ in range(length):
+            buffer.add({"done": False}, stream=2)
+    else:
+        buffer.extend(flags(length), stream=2)
+    return buffer
+
+
+@pytest.mark.parametrize("length", [4, 6, 7])
+def test_ragged_turns_after_a_named_episode_get_a_warning(length):
+    buffer = after_an_episode(length, False)
+    for size in 4, 3, 4, 3, 4:
+        buffer.extend(flags(size))
+    with pytest.warns(RuntimeWarning, match="may mix environments"):
+        buffer.sample_sequences(1, 2)
+
+
+@pytest.mark.parametrize("one_by_one", [False, True])
+@pytest.mark.parametrize("length", [4, 5, 6, 7])
+def test_whole_turns_after_a_named_episode_get_no_warning(length, one_by_one):
+    buffer, cleared = (after_an_episode(length, one_by_one) for _ in range(2))
+    buffer.extend(flags(2))
+    cleared.extend(flags(1))
+    cleared.clear()
+    cleared.extend(flags(2))
+    for each in pickle.loads(pickle.dumps(buffer)), buffer.converted(5), buffer, cleared:
+        for size in 2, 4, 8, 4:
+            each.extend(flags(size))
+            each.get_around(each.ids, {"done": 1})
+
+
 @pytest.mark.parametrize(("streams", "chunk"), [(6, 256), (3, 100), (7, 10)])
 def test_a_dataset_cut_into_even_chunks_gets_no_warning(streams, chunk):
     buffer, done = TensorBuffer(2000, streams=streams), flags(150 * streams)["done"]

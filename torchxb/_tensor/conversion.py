@@ -32,6 +32,7 @@ def copy_newest(source: Ring, target: Ring, boundary: str | None) -> None:
         stream = source.streams_of(rows[chunk]) if is_named and is_same else None
         target.extend(table.read_stored(rows[chunk]), stream)
     target.ragged_at = len(rows) - 1 if source.ragged_at >= kept.start else -1
+    target.first_turn = source.first_turn if is_same else 0
     if boundary is not None:
         leaf = schema.leaves[schema.column_of(boundary)]
         target.table.flags(boundary)[np.flatnonzero(is_cut)] = leaf.convert(np.ones(leaf.shape))

@@ -48,6 +48,7 @@ class Ring:
         self.random = RandomSource(seed)
         self.named_streams: Array | None = None  # by row, once any item's stream has been named
         self.ragged_at = -1  # the position of the last batch that looked out of turn
+        self.first_turn = 0  # `id % streams` just after the last named item or `clear`
         self.windows = Windows(table.capacity)
         self.sweeps: dict[int, Sweep] = {}  # by group of columns: see Note [Rewritten frames]
         self._stream_index: StreamIndex | None = None
@@ -114,6 +115,7 @@ class Ring:
             streams = self._stream_numbers[turn : turn + 1]
         else:
             streams = stream_numbers(stream, 1, table.streams)
+            then.append((self, "first_turn", (turn + 1) % table.streams))
             named = self._start_naming(then) if named is None else named
         table.write(schema, values, row, streams, row < at, then, named)
         if at + 1 >= self._next_check:
@@ -129,14 +131,15 @@ class Ring:
         named = self.named_streams
         if stream is not None:
             streams = stream_numbers(stream, count, table.streams)
+            then.append((self, "first_turn", (turn + count) % table.streams))
             named = self._start_naming(then) if named is None else named
         elif turn + count <= table.streams:
             streams = self._stream_numbers[turn : turn + count]
         else:
             streams = np.arange(turn, turn + count, dtype=np.int64) % table.streams
-            # Long batches of one size, and a last one that ends a turn, are chunks of a dataset.
-            is_even = count == self._last_count or not (turn + count) % table.streams
-            if turn and named is None and not (is_even and count > table.streams):
+            # After named items, the caller may count turns from those, or by `id % streams`.
+            since_named = (turn - self.first_turn) % table.streams
+            if turn and self._is_ragged(since_named, count) and self._is_ragged(turn, count):
                 then.append((self, "ragged_at", end - 1))
         if count > capacity:  # The earlier items would be overwritten at once.
             first, streams = end - capacity, streams[-capacity:]
@@ -146,6 +149,16 @@ class Ring:
         self._last_count = count
         if end >= self._next_check:
             self._check_streams()
+
+    def _is_ragged(self, turn: int, count: int) -> bool:
+        """Whether a batch that begins `turn` items into a turn suggests that rows were left out."""
+        streams = self.table.streams
+        if not turn or turn + count <= streams:
+            return False
+        # A dataset that is added in chunks also cuts through turns. Its chunks are longer than a
+        # turn, and each is as long as the one before, except the last, which completes a turn.
+        is_chunk = count == self._last_count or not (turn + count) % streams
+        return not (is_chunk and count > streams)
 
     def _start_naming(self, then: list[Assignment]) -> Array | None:
         """Makes a column of streams that becomes the ring's if the write of `then` is committed."""
@@ -183,6 +196,7 @@ class Ring:
             "inserted": 0,
             "named_streams": None,
             "ragged_at": -1,
+            "first_turn": self.ids.stop % self.table.streams,
             "windows": Windows(self.table.capacity),
             "sweeps": {},
             "_stream_index": None,
@@ -208,6 +222,7 @@ class Ring:
             "origin": self.origin,
             "named_streams": None if named is None else named[: len(self)].copy(),
             "ragged_at": self.ragged_at,
+            "first_turn": self.first_turn,
             "random": self.random.state,
         }
 
@@ -222,6 +237,7 @@ class Ring:
                 raise ValueError("it has items and no fields")
             ring.origin = whole_number("origin", state.get("origin", 0), 0, MOST_ITEMS - 1)
             ring.ragged_at = whole_number("ragged_at", state.get("ragged_at", -1), -1)
+            ring.first_turn = whole_number("first_turn", state.get("first_turn", 0), 0)
             if (named := state.get("named_streams")) is not None:
                 ring.named_streams = ring._turns_by_row()
                 ring.named_streams[: len(ring)] = stream_numbers(named, len(ring), state["streams"])
