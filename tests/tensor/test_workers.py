@@ -85,6 +85,27 @@ class Samples(IterableDataset):
         yield {"ids": str(self.draw().tolist())}
 
 
+@pytest.mark.parametrize("is_persistent", [False, True], ids=["new workers", "persistent"])
+@pytest.mark.parametrize("how", ["converted", "deepcopy", "unpickled"])
+def test_copies_made_in_each_epoch_draw_their_own_and_share_an_order(how, is_persistent):
+    buffer, pickled = numbered(), pickle.dumps(numbered())
+    make = {
+        "converted": buffer.converted,
+        "deepcopy": lambda: copy.deepcopy(buffer),
+        "unpickled": lambda: pickle.loads(pickled),
+    }[how]
+
+    def order():
+        if get_worker_info().id:
+            buffer.sample(3)
+        return next(make().minibatches(8))
+
+    options = {"multiprocessing_context": "fork", "persistent_workers": is_persistent}
+    assert len(set(two_epochs(Samples(lambda: make().sample(8)), **options)["ids"])) == 4
+    first, same, second, same_again = two_epochs(Samples(order), **options)["ids"]
+    assert first == same != second == same_again
+
+
 def test_the_buffer_s_seed_still_counts_in_a_worker():
     def draws(seed):
         buffer = numbered(seed)

@@ -227,11 +227,13 @@ class Ring:
         }
 
     @classmethod
-    def from_state(cls, state: dict[str, Any], device: torch.device | str) -> Self:
-        """Takes over the arrays of `state`. Raises FormatError if it is damaged."""
+    def from_state(
+        cls, state: dict[str, Any], device: torch.device | str, path: str | None = None
+    ) -> Self:
+        """Takes over the arrays of `state`, read from `path`. Raises FormatError if damaged."""
         ring = cls(Table.from_state(state, torch.device(device)), 0)
         with refusing_damage():
-            ring.random = RandomSource.from_state(state["random"])
+            ring.random = RandomSource.from_state(state["random"], path)
             ring.inserted = whole_number("inserted", state["inserted"], 0, MOST_ITEMS)
             if ring.inserted and ring.table.schema is None:
                 raise ValueError("it has items and no fields")
@@ -257,7 +259,7 @@ class Ring:
         # A wrong device or seed is reported before a long read.
         device, seeded = torch.device(device), None if seed is None else RandomSource(seed)
         state = snapshot.read_file(path, KIND, mmap)
-        ring = cls.from_state(state, device)
-        ring.random = seeded or RandomSource.from_state(state["random"], os.fspath(path))
+        ring = cls.from_state(state, device, os.fspath(path))
+        ring.random = seeded or ring.random
         with refusing_damage():
             return ring, dict(state["extras"])
