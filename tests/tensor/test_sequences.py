@@ -175,3 +175,28 @@ def test_the_index_finds_the_nth_valid_start_through_wraps_and_gaps(block, strea
         buffer.seed(0)
         ranks = np.random.RandomState(np.random.PCG64(0)).randint(0, len(valid), 300, np.int64)
         assert buffer.sample_sequences(300, length)["id"][:, 0].tolist() == valid[ranks].tolist()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn, torch.float16])
+def test_a_flag_of_minus_zero_is_not_set(dtype):
+    buffer = TensorBuffer(5, seed=0)
+    buffer.extend({"id": range(5), "done": torch.tensor([-0.0, -1, -0.0, -0.0, 1]).to(dtype)})
+    assert set(buffer.sample_sequences(99, 2)["id"][:, 0].tolist()) == {0, 2, 3}
+    assert buffer.get_around(buffer.ids, {"id": 9})[0]["id"].tolist() == [1, 1, 4, 4, 4]
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "cause"),
+    [
+        (lambda b: b.converted(boundary=["done"]), TypeError, r"one field, not \['done'\]"),
+        (lambda b: b.converted(boundary=True), TypeError, "one field, not True"),
+        (lambda b: b.sample_sequences(1, 1, True), TypeError, "boundary is a field's name"),
+        (lambda b: b.sample_around(1, {"done": 0}, [["done"]]), TypeError, "boundary is a field's"),
+        (lambda b: b.sample_around(1, {}), ValueError, r"offsets is an empty dict.*\['done'\]"),
+    ],
+)
+def test_a_wrong_boundary_or_no_offsets_is_named(call, error, cause):
+    buffer = TensorBuffer(5)
+    buffer.add({"done": False})
+    with pytest.raises(error, match=cause):
+        call(buffer)

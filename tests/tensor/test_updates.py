@@ -103,7 +103,8 @@ GOOD = {"obs": transitions(2, seed=3)["obs"], "done": [True, True]}
         ([0, 1], {"reward": [1, 2]}, ValueError, "no field 'reward'"),
         ([20, 21], GOOD | {"id": np.ma.array([1, 2])}, TypeError, "masked"),
         (20, {"state/half": 1, "state": {"half": 2}}, ValueError, "given twice"),
-        ([20, 21], [1, 2], TypeError, "go in a dict"),
+        ([20, 21], [1, 2], TypeError, "values is a dict by field"),
+        ([20, 21], {}, ValueError, r"values is an empty dict: name some of \['obs'"),
     ],
 )
 def test_a_refused_update_changes_nothing(ids, values, error, cause):
@@ -115,7 +116,7 @@ def test_a_refused_update_changes_nothing(ids, values, error, cause):
 
 def test_a_refused_assignment_changes_nothing():
     buffer, other = filled(), transitions(2, seed=3)
-    with pytest.raises(ValueError, match="'next_obs' is missing: update"):
+    with pytest.raises(ValueError, match="'next_obs' is missing: assignment replaces whole items"):
         buffer[:2] = GOOD
     with pytest.raises(IndexError, match="out of range"):
         buffer[[0, 20]] = other

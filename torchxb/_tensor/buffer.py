@@ -310,6 +310,9 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
     def __setitem__(self, index: Any, items: Any) -> None:
         """Replaces whole items by age. They keep their ids, their streams and their priorities.
 
+        Values are in stored units, as for `add`, while reading gives normalised ones. So writing
+        back an item that was read changes its normalised fields: use `update` for the others.
+
         :param index: An integer, a slice, integers or a boolean mask
         :param items: One item for an integer, and otherwise a batch
         :raises IndexError: If an index is out of range
@@ -323,7 +326,10 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
             ids, schema = ids_by_age(index, ring.ids), ring.table.require_schema()
             values = schema.flatten_some(items, ids.shape)
             if missing := [name for c, name in enumerate(schema.names) if c not in values]:
-                raise ValueError(f"{missing[0]!r} is missing: update() replaces only some fields")
+                raise ValueError(
+                    f"{missing[0]!r} is missing: assignment replaces whole items. To replace only "
+                    "some fields, call update(ids, values)"
+                )
             update(ring, ids, values)
 
     def __getitem__(self, index: Any) -> Any:
@@ -416,7 +422,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         :param capacity: The new buffer's capacity
         :param streams: Its number of streams. If that differs, the old streams are laid end to end
             and cut into the new ones
-        :param boundary: A field to set wherever that cut takes an item's successor away
+        :param boundary: One field, to set wherever that cut takes an item's successor away
         :param device: Where the new buffer delivers batches
         :param seed: Its seed. With None, it goes on from the state of this buffer's generator
         :param options: Other keyword arguments for `TensorBuffer`, such as `codec` and `max_bytes`

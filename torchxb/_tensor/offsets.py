@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from torchxb._core.values import as_array
-from torchxb._tensor.fields import Fields, name_of, walk
+from torchxb._tensor.fields import Fields, name_of
 from torchxb._tensor.streams import Order
 from torchxb._tensor.table import Table
 from torchxb._tensor.windows import is_end
@@ -20,10 +20,8 @@ class Around:
 
     def __init__(self, table: Table, offsets: Any, boundary: Fields) -> None:
         schema, found = table.require_schema(), dict[int, Refs]()
-        for path, value in walk(offsets):
+        for path, value in schema.by_field("offsets", offsets):
             name, given = name_of(path), as_array(value)
-            if not path and schema.leaves[0].path:
-                raise TypeError(f"offsets is a dict with each field's offsets, not {offsets!r}")
             if given.ndim > 1 or (given.size and given.dtype.kind not in "iu"):
                 raise TypeError(
                     f"the offsets of {name!r} are a whole number or a list of them, not {value!r}"

@@ -1,6 +1,6 @@
 """The form of a TensorBuffer's items: how nested dicts of tensors become columns, and back."""
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -202,12 +202,19 @@ class Schema:
                 raise ValueError(self._wrong_shape(c, value.shape, rows))
         return values
 
+    def by_field(self, argument: str, given: Any) -> Iterator[tuple[Path, Any]]:
+        """Walks an argument that has something for each of some fields."""
+        if not isinstance(given, Mapping):
+            if self.leaves[0].path:
+                raise TypeError(f"{argument} is a dict by field, and the fields are {self.names}")
+        elif not len(given.keys()):
+            raise ValueError(f"{argument} is an empty dict: name some of {self.names}")
+        return walk(given)
+
     def flatten_some(self, given: Any, rows: tuple[int, ...]) -> dict[int, Array]:
         """Checks values for some of the fields, with `rows` as their leading axes. By column."""
         values = {}
-        for path, value in walk(given):
-            if not path and self.leaves[0].path:
-                raise TypeError(f"the values go in a dict, by field: the fields are {self.names}")
+        for path, value in self.by_field("values", given):
             c = self.column_of(name_of(path))
             leaf = self.leaves[c]
             if c in values:

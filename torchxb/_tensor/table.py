@@ -1,6 +1,6 @@
 """A table of typed columns on a store, which reads and writes any rows and has no cursor."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -46,6 +46,8 @@ class Table:
 
     def flags(self, name: str) -> Any:
         """The column of a field that marks the ends of episodes."""
+        if not isinstance(name, str):
+            raise TypeError(f"boundary must be the name of one field, not {name!r}")
         column = self.named_columns().get(name)
         if column is None or column.size != self.capacity:
             raise ValueError(
@@ -54,10 +56,28 @@ class Table:
             )
         return column
 
-    def boundaries(self, boundary: Fields) -> dict[str, Any]:
-        """Checks a `boundary=` argument, and returns its columns by name."""
-        names = [boundary] if isinstance(boundary, str) else boundary or []
-        return {name: self.flags(name) for name in names}
+    def boundaries(self, boundary: Fields) -> dict[str, Callable[[Refs], Array]]:
+        """Checks a `boundary=` argument. Returns, by name, what reads each flag at given rows."""
+        names: Any = boundary
+        if isinstance(boundary, str) or not isinstance(boundary, Iterable):
+            names = [] if boundary in (None, False) else [boundary]
+        readers = {}
+        for name in names:
+            if not isinstance(name, str):
+                raise TypeError(
+                    f"boundary is a field's name, a list of names or None, not {boundary!r}"
+                )
+            readers[name] = self._flag_reader(name)
+        return readers
+
+    def _flag_reader(self, name: str) -> Callable[[Refs], Array]:
+        take: Callable[[Refs], Array] = self.flags(name).take
+        schema = self.require_schema()
+        leaf = schema.leaves[schema.column_of(name)]
+        if not leaf.is_reinterpreted:
+            return take
+        # The column holds bits, and those of -0.0 are not zero.
+        return lambda rows: torch.from_numpy(take(rows)).view(leaf.dtype).bool().numpy()
 
     def write(
         self,

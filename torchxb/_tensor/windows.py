@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from torchxb._tensor.streams import Order, wrapped_range
 from torchxb_kernels.interface import Array, Refs
 
-Boundaries: TypeAlias = Mapping[str, Array]  # by name, the columns that mark an episode's last item
+# For each field that marks an episode's last item, what reads it at given rows.
+Boundaries: TypeAlias = Mapping[str, Callable[[Refs], Array]]
 RandInt: TypeAlias = Callable[[int, int], Refs]  # draws so many numbers below a bound
 
 _DRAWS_A_WINDOW = (2, 8)  # in each round of drawing, before the index is used
@@ -28,8 +29,8 @@ _LENGTHS_KEPT = 256
 def is_end(rows: Refs, boundaries: Boundaries) -> NDArray[np.bool_]:
     """Whether each item is the last of its episode."""
     ends = np.zeros(rows.shape, np.bool_)
-    for flags in boundaries.values():
-        ends |= flags.take(rows) != 0
+    for flags_at in boundaries.values():
+        ends |= flags_at(rows) != 0
     return ends
 
 
