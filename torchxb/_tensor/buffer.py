@@ -25,7 +25,6 @@ from torchxb._tensor.offsets import Around
 from torchxb._tensor.randomness import RandomSource
 from torchxb._tensor.ring import Ring
 from torchxb._tensor.table import Table
-from torchxb._tensor.updates import update
 from torchxb_kernels.interface import Refs
 from torchxb_kernels.selection import Draw
 
@@ -305,7 +304,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         ring, ids = self._ring, as_ids(ids)
         with ring.lock:
             require_issued(ids, ring.ids, ValueError)
-            update(ring, ids, ring.table.require_schema().flatten_some(values, ids.shape))
+            ring.update(ids, ring.table.require_schema().flatten_some(values, ids.shape))
 
     def __setitem__(self, index: Any, items: Any) -> None:
         """Replaces whole items by age. They keep their ids, their streams and their priorities.
@@ -330,7 +329,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
                     f"{missing[0]!r} is missing: assignment replaces whole items. To replace only "
                     "some fields, call update(ids, values)"
                 )
-            update(ring, ids, values)
+            ring.update(ids, values)
 
     def __getitem__(self, index: Any) -> Any:
         """Reads items by age, from 0 for the oldest.

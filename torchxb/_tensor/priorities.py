@@ -47,7 +47,7 @@ class PrioritizedSampler:
         self._buffer = buffer
         ring = ring_of(buffer)
         self._masses = Masses(buffer.capacity, alpha, ring.table.store.kernels)
-        self._origin = ring.origin  # The buffer's changes when it is cleared.
+        self._origin = ring.origin  # `clear` moves the ring's origin, so a mismatch reveals one.
 
     @property
     def buffer(self) -> TensorBuffer:

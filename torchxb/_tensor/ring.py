@@ -3,12 +3,14 @@
 import math
 import os
 import threading
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 import torch
 
+from torchxb._core.array import CompressedArray
 from torchxb._core.stats import Stats
 from torchxb._core.values import whole_number
 from torchxb._io import archive, snapshot
@@ -17,20 +19,12 @@ from torchxb._tensor import hints
 from torchxb._tensor.randomness import RandomSource
 from torchxb._tensor.schema import Schema
 from torchxb._tensor.streams import Order, StreamIndex, Turns, stream_numbers, wrapped_range
+from torchxb._tensor.sweep import Sweep
 from torchxb._tensor.table import MOST_ITEMS, Table
 from torchxb._tensor.windows import Windows
 from torchxb_kernels.interface import Array, Assignment, Refs
 
 KIND = "TensorBuffer"  # what a file of a ring says that it holds
-
-
-@dataclass
-class Sweep:
-    """How far the re-encoding of an updated field has come."""
-
-    position: int = 0  # of the next item
-    owed_bytes: float = 0
-    bytes_an_item: float = 0  # when last encoded in order
 
 
 class Ring:
@@ -50,7 +44,7 @@ class Ring:
         self.ragged_at = -1  # the position of the last batch that looked out of turn
         self.first_turn = 0  # `id % streams` just after the last named item or `clear`
         self.windows = Windows(table.capacity)
-        self.sweeps: dict[int, Sweep] = {}  # by group of columns: see Note [Rewritten frames]
+        self._sweeps: dict[int, Sweep] = {}  # by the first column of a compressed group
         self._stream_index: StreamIndex | None = None
         self._has_warned = False  # of ragged turns
         self._last_count = 0  # of the items in the last batch
@@ -189,6 +183,34 @@ class Ring:
         rows = np.arange(self.inserted, end, dtype=np.int64) % capacity
         self.table.receive(schema, values, rows, end > capacity, [(self, "inserted", end)])
 
+    def update(self, ids: Refs, values: Mapping[int, Array]) -> None:
+        """Writes a value for each id to some columns. No id may be one that was never issued."""
+        table, schema = self.table, self.table.require_schema()
+        # Sorting by id lets consecutive items share frames. Of a repeated id the last value
+        # counts, and `np.unique` finds the first, so it is given the ids in reverse.
+        unique, from_end = np.unique(ids.reshape(-1)[::-1], return_index=True)
+        is_stored = unique >= self.ids.start
+        unique, picked = unique[is_stored], ids.size - 1 - from_end[is_stored]
+        if not len(unique):
+            return
+        rows, changed, sweeps = self.rows_of(unique), {}, []
+        for group in schema.groups:
+            shape = ids.size, *schema.leaves[group[0]].shape
+            given = {c: values[c].reshape(shape)[picked] for c in group if c in values}
+            if given and isinstance(table.columns[group[0]], CompressedArray):
+                if table.holds(rows, given):
+                    continue  # Encoding the same frames again would stop them being shared.
+                sweeps.append(self._sweeps.setdefault(group[0], Sweep(table, group)))
+            changed |= given
+        if not changed:
+            return
+        self.windows.invalidate([schema.names[c] for c in changed], int(unique[0]) - self.origin)
+        encoded = [sweep.bytes_encoded for sweep in sweeps]
+        table.rewrite(changed, rows, self.streams_of(rows), len(self))
+        for sweep, before in zip(sweeps, encoded, strict=True):
+            written = sweep.bytes_encoded - before
+            sweep.follow_update(len(rows), written, self.positions, self.streams_of)
+
     def clear(self) -> None:
         """Drops every item. The fields stay, and ids go on from where they are."""
         fresh: dict[str, Any] = {
@@ -198,7 +220,7 @@ class Ring:
             "ragged_at": -1,
             "first_turn": self.ids.stop % self.table.streams,
             "windows": Windows(self.table.capacity),
-            "sweeps": {},
+            "_sweeps": {},
             "_stream_index": None,
         }
         self.table.clear([(self, name, value) for name, value in fresh.items()])

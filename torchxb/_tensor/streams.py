@@ -66,9 +66,10 @@ class Turns:
         return shifted % self._capacity if self.stored.start else shifted
 
     def windows(self, starts: Refs, length: int) -> Refs:
-        """The rows of a window for each of these positions that has one.
+        """The rows of the window of `length` items that begins at each of these positions.
 
-        The caller leaves `length - 1` strides after each position, so here all of them have.
+        Each position must lie at least `length - 1` strides before the newest item. With turns its
+        window then fits. `StreamIndex` leaves out the positions whose stream ends too soon.
         """
         return self.shift(starts[:, None], np.arange(length, dtype=np.int64))
 

@@ -177,6 +177,14 @@ class Table:
         """These rows of some columns, on the host and as they are stored."""
         return self.store.decode(self.store.take([self.columns[c] for c in columns], (rows,)))
 
+    def holds(self, rows: Refs, values: Mapping[int, Array]) -> bool:
+        """Whether these rows of some columns already have exactly these bytes."""
+        return all(
+            old.tobytes() == values[c][some].tobytes()
+            for some in (slice(1), slice(1, None))  # Usually the first row already differs.
+            for c, old in zip(values, self.arrays(rows[some], values), strict=True)
+        )
+
     def read_stored(self, rows: Refs) -> Any:
         """These rows as they were written: on the host, and not normalised."""
         chosen = self.require_schema().everything
