@@ -4,12 +4,17 @@ Arrays go from their own memory to the file and back with no copy in between. A 
 every size is compared with the file's own before anything is allocated for it.
 """
 
+import inspect
 import io
 import json
 import math
 import os
+import signal
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import pairwise
+from traceback import walk_tb
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -105,25 +110,47 @@ def check_version(version: Any) -> None:
 
 
 @contextmanager
-def refusing_damage() -> Iterator[None]:
+def refusing_damage(subject: str = "the saved buffer is") -> Iterator[None]:
     """Turns the errors that impossible contents cause into FormatError.
 
-    MemoryError is not one of them: people delete a file that raises FormatError.
+    People delete a file that raises FormatError. So MemoryError is not one of them, nor is
+    anything that a signal handler raised, even if other code has since wrapped it.
     """
+    earlier = sys.exception()
     try:
         yield
-    except FormatError:
-        raise
-    except KeyError as error:
-        raise FormatError(f"the saved buffer is damaged: it lacks {error}") from error
     except _SIGNS_OF_DAMAGE as error:
-        raise FormatError(f"the saved buffer is damaged: {error}") from error
+        link: BaseException | None = error
+        while link is not None and link is not earlier:
+            if _is_from_signal_handler(link):
+                raise link from link.__cause__
+            link = link.__context__
+        if isinstance(error, FormatError):
+            raise
+        fault = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise FormatError(f"{subject} damaged: {fault}") from error
 
 
 _SIGNS_OF_DAMAGE = (
-    *(ArithmeticError, AssertionError, AttributeError, IndexError),
+    *(ArithmeticError, AssertionError, AttributeError, LookupError),
     *(RecursionError, TypeError, ValueError),
 )
+
+
+def _is_from_signal_handler(error: BaseException) -> bool:
+    """Whether the traceback passes through a handler.
+
+    One that is a plain function or method, and still installed, is known by its code. Any other is
+    known by its arguments: Python passes a handler the frame that it interrupts.
+    """
+    installed = [getattr(signal.getsignal(n), "__code__", None) for n in signal.valid_signals()]
+    for caller, frame in pairwise(frame for frame, _ in walk_tb(error.__traceback__)):
+        given = inspect.getargvalues(frame)
+        named, rest = map(given.locals.get, given.args), given.locals.get(given.varargs or "")
+        arguments = [*named, *(rest if type(rest) is tuple else ())]
+        if frame.f_code in installed or any(argument is caller for argument in arguments):
+            return True
+    return False
 
 
 def _without_arrays(node: Any, at: list[Any], arrays: list[Any]) -> Any:

@@ -1,14 +1,13 @@
 """The zip container: members stored without compression, and a checksum over every byte.
 
-Python's `zipfile` reads the directory, but does not write: its writer raises errors of its own when
-a signal interrupts it, and those would take the place of a KeyboardInterrupt.
+Python's `zipfile` is not used, because it replaces what a signal handler raises with errors of its
+own: a KeyboardInterrupt while it writes, and a TimeoutError while it reads.
 """
 
 import io
 import os
 import struct
-import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from zlib_ng.zlib_ng import crc32  # With zlib's own, checksums would take a third of a load.
@@ -24,10 +23,12 @@ _LOCAL_HEADER = struct.Struct("<4sH4xHH3IHH")
 _LOCAL_EXTRA = struct.Struct("<HHQQ")
 _PADDING_EXTRA = struct.Struct("<HHH")  # As Android's zipalign writes it, with zeros after it.
 _DIRECTORY_ENTRY = struct.Struct("<4sHH4xHH3IHH10xI")
+_ENTRY_AS_READ = struct.Struct("<4s6xH4x3I3H8xI")  # With the fields that other writers may set.
 _DIRECTORY_EXTRA = struct.Struct("<HHQQQ")
 _ZIP64_END = struct.Struct("<4sQHH8x4Q")
 _ZIP64_LOCATOR = struct.Struct("<4s4xQI")
 _END = struct.Struct("<4s4xHHIIH")
+_MAX_END_BYTES = _ZIP64_END.size + _ZIP64_LOCATOR.size + _END.size + 0xFFFF  # with any comment
 _ALIGNMENT = 64  # Of each member's bytes in the file, so that they can be mapped as arrays.
 _VERSION = 45  # The first with zip64.
 _MIDNIGHT_1980 = 0, 0x21  # A fixed time, so that the same buffer gives the same file.
@@ -39,6 +40,16 @@ class Member(NamedTuple):
     start: int  # The offset of its bytes in the file.
     size: int
     crc: int
+
+
+class _Entry(NamedTuple):
+    """A member as the directory describes it."""
+
+    name: str
+    header: int  # The offset of its local header.
+    size: int
+    crc: int
+    is_compressed: bool
 
 
 def write(file: io.FileIO, members: Iterable[tuple[str, Iterable[memoryview]]]) -> None:
@@ -84,7 +95,7 @@ class Reader(io.BufferedReader):
     """An open archive. Its methods raise FormatError where the file is not as it was written."""
 
     def read(self, size: int | None = -1, /) -> bytes:
-        # `zipfile` would allocate as much directory as the file claims to have.
+        # Sizes come from the file, and that many bytes would be allocated before the read.
         if size is not None and size > _MAX_DIRECTORY_BYTES:
             raise FormatError("the file is damaged: its directory is too large")
         return super().read(size)
@@ -93,27 +104,26 @@ class Reader(io.BufferedReader):
         """Where each member's bytes are. They lie in order and apart, so none counts twice."""
         self._check_signature()
         try:
-            archive = zipfile.ZipFile(self)
-        except (zipfile.BadZipFile, NotImplementedError, struct.error) as error:
+            entries = list(self._directory())
+        except struct.error as error:
             raise FormatError(f"the file is cut short or damaged: {error}") from None
-        if required not in archive.namelist():
+        if not any(entry.name == required for entry in entries):
             raise FormatError(f"the file is not a saved torchxb buffer: it has no {required}")
         members, end, file_bytes = {}, 0, self.seek(0, os.SEEK_END)
-        for info in archive.infolist():
-            name = info.filename
+        for name, header, size, crc, is_compressed in entries:
             if name.endswith("/"):  # Zip tools add entries for folders.
                 continue
-            if info.compress_type != zipfile.ZIP_STORED:
+            if is_compressed:
                 raise FormatError(f"the file was changed: {name!r} is compressed a second time")
-            if name in members or not end <= info.header_offset <= file_bytes - _LOCAL_HEADER.size:
+            if name in members or not end <= header <= file_bytes - _LOCAL_HEADER.size:
                 raise FormatError(f"the file is damaged: {name!r} is out of place")
-            self.seek(info.header_offset)
+            self.seek(header)
             *_, name_bytes, extra_bytes = _LOCAL_HEADER.unpack(self.read(_LOCAL_HEADER.size))
             start = self.tell() + name_bytes + extra_bytes
-            end = start + info.file_size
+            end = start + size
             if end > file_bytes - _END.size:
                 raise FormatError(f"the file is cut short or damaged: {name!r} passes its end")
-            members[name] = Member(name, start, info.file_size, info.CRC)
+            members[name] = Member(name, start, size, crc)
         return members
 
     def fill(self, member: Member, chunks: Iterable[memoryview]) -> None:
@@ -145,6 +155,27 @@ class Reader(io.BufferedReader):
         if end[-_SEAL_BYTES:] != _SEAL % crc:
             raise FormatError("the file is cut short or changed: its directory fails its checksum")
 
+    def _directory(self) -> Iterator[_Entry]:
+        """Also reads what zip tools write. Raises struct.error for a record that is cut short."""
+        tail_start = self.seek(max(self.seek(0, os.SEEK_END) - _MAX_END_BYTES, 0))
+        tail = self.read()
+        end = tail.rfind(b"PK\5\6", 0, max(len(tail) - _END.size + 4, 0))
+        if end < 0:
+            raise FormatError("the file is cut short or damaged: it has no directory")
+        size = _END.unpack_from(tail, end)[3]
+        zip64_end = end - _ZIP64_LOCATOR.size - _ZIP64_END.size
+        if zip64_end >= 0 and tail.startswith(b"PK\6\7", end - _ZIP64_LOCATOR.size):
+            end, size = zip64_end, _ZIP64_END.unpack_from(tail, zip64_end)[-2]
+        self.seek(max(tail_start + end - size, 0))
+        directory = io.BytesIO(self.read(size))
+        while record := directory.read(_ENTRY_AS_READ.size):
+            signature, method, crc, packed, size, *lengths, header = _ENTRY_AS_READ.unpack(record)
+            if signature != b"PK\1\2":
+                raise FormatError("the file is cut short or damaged: its directory is out of place")
+            name, extra, _comment = map(directory.read, lengths)
+            size, _, header = _widened([size, packed, header], extra)
+            yield _Entry(name.decode(errors="replace"), header, size, crc, method != 0)
+
     def _check_signature(self) -> None:
         start = self.read(4)
         if start.startswith(b"\x80"):
@@ -155,3 +186,14 @@ class Reader(io.BufferedReader):
         if start != b"PK\3\4":
             cause = "it is cut short" if len(start) < 4 else "it is not a zip archive"
             raise FormatError(f"the file is not a saved torchxb buffer: {cause}")
+
+
+def _widened(numbers: list[int], extra: bytes) -> list[int]:
+    """Replaces each `_SEE_ZIP64` with the next number in zip64's extra field."""
+    fields = io.BytesIO(extra)
+    while _SEE_ZIP64 in numbers and (start := fields.read(4)):
+        kind, size = struct.unpack("<HH", start)
+        wide = io.BytesIO(fields.read(size))
+        if kind == 1:
+            return [struct.unpack("<Q", wide.read(8))[0] if n == _SEE_ZIP64 else n for n in numbers]
+    return numbers

@@ -8,6 +8,7 @@ import torch
 
 from torchxb._core.errors import FormatError
 from torchxb._core.values import whole_number
+from torchxb._io.archive import refusing_damage
 from torchxb._io.mapped import send_by_path
 from torchxb._tensor.buffer import TensorBuffer, buffer_on, ring_of, warn_of_lost_attributes
 from torchxb._tensor.fields import Fields
@@ -163,11 +164,9 @@ class PrioritizedSampler:
             # `__getattr__` finishes the job when the sampler is first used.
             self._waiting = state
             return
-        try:
+        with refusing_damage("the saved priorities are"):
             PrioritizedSampler.__init__(self, buffer, saved["alpha"])
             self._masses.restore(saved, ring_of(buffer).inserted)
-        except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
-            raise FormatError(f"the saved priorities are damaged: {error}") from error
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_waiting" not in vars(self):
