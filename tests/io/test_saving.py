@@ -1,5 +1,6 @@
 """Saving survives signals, kills, busy targets and odd paths, and costs what the content does."""
 
+import copy
 import errno
 import os
 import pickle
@@ -9,13 +10,15 @@ import sys
 import threading
 import time
 import zipfile
+from functools import partial
 
 import numpy as np
+import psutil
 import pytest
 from gymnasium import spaces
 
 from oracle import assert_same_bits, assert_same_contents
-from torchxb import TensorBuffer
+from torchxb import FormatError, PrioritizedSampler, TensorBuffer
 from torchxb._io import archive, atomic, snapshot
 from torchxb.sb3 import HerReplayBuffer, ReplayBuffer
 from toys import noise
@@ -73,6 +76,62 @@ def test_a_signal_at_any_moment_comes_out_and_leaves_one_whole_file(error, make,
     assert interruptions == 60
     new.save(path)
     assert os.listdir(path.parent) == [path.name]
+
+
+def raise_it(error, *_):
+    raise error
+
+
+@posix
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # in finalizers
+@pytest.mark.parametrize("error", [TimeoutError, ValueError, AssertionError, TypeError])
+@pytest.mark.parametrize(
+    "make", [lambda: PrioritizedSampler(holding(3)), lambda: filled(noise(4, 20, 20), rows=3)]
+)
+def test_a_signal_during_a_load_is_not_taken_for_damage(error, make, path):
+    def forgetful(number, frame):
+        del number, frame
+        raise raised
+
+    saved = make()
+    saved.save(path)
+    saved.load(path)
+    start = time.perf_counter()
+    saved.load(path)
+    seconds, handler, caught = time.perf_counter() - start, signal.getsignal(signal.SIGALRM), []
+    try:
+        for at, delay in enumerate(np.random.uniform(1e-5, seconds, 300)):
+            raised = error("from the handler")
+            signal.signal(signal.SIGALRM, partial(raise_it, raised) if at % 2 else forgetful)
+            try:
+                signal.setitimer(signal.ITIMER_REAL, delay)
+                saved.load(path)
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            except Exception as any_error:
+                caught.append(type(any_error))
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, handler)
+    assert set(caught) == {error}
+
+
+@posix
+def test_damage_is_still_damage_in_and_after_a_signal_handler(path):
+    def load_and_raise(*_):
+        with pytest.raises(FormatError):
+            TensorBuffer.load(path)
+        raise TimeoutError
+
+    archive.write(path, {"kind": "TensorBuffer", "format": 2})
+    handler = signal.signal(signal.SIGALRM, load_and_raise)
+    try:
+        signal.raise_signal(signal.SIGALRM)
+    except TimeoutError:
+        with pytest.raises(FormatError):
+            TensorBuffer.load(path)
+    finally:
+        signal.signal(signal.SIGALRM, handler)
 
 
 KILLED = """
@@ -193,8 +252,8 @@ def test_an_item_with_many_axes_loads(axes, size, path):
     buffer = TensorBuffer(4)
     buffer.extend(items)
     buffer.save(path)
-    for copy in TensorBuffer.load(path), pickle.loads(pickle.dumps(buffer)):
-        assert_same_bits(copy[:].numpy(), items)
+    for each in TensorBuffer.load(path), pickle.loads(pickle.dumps(buffer)):
+        assert_same_bits(each[:].numpy(), items)
 
 
 def roomy(kind):
@@ -214,18 +273,38 @@ def roomy(kind):
     return buffer
 
 
-@pytest.mark.parametrize("kind", [TensorBuffer, ReplayBuffer, HerReplayBuffer])
-def test_saving_one_item_reads_none_of_the_unused_capacity(kind, path, monkeypatch):
+def test_a_tensor_buffer_s_save_reads_none_of_the_unused_capacity(path, monkeypatch):
     def counting(array):
         searched.append(array.nbytes)
         return rows_in_use(array)
 
-    buffer, searched, rows_in_use = roomy(kind), [], snapshot._rows_in_use
+    buffer, searched, rows_in_use = roomy(TensorBuffer), [], snapshot._rows_in_use
     monkeypatch.setattr(snapshot, "_rows_in_use", counting)
     buffer.save(path)
     pickle.dumps(buffer)
     assert 0 < sum(searched) < 3_000_000  # The columns take 120 MB and more.
+    assert TensorBuffer.load(path).stats().items == 1
+
+
+@linux
+@pytest.mark.parametrize("kind", [ReplayBuffer, HerReplayBuffer])
+def test_unused_capacity_is_not_saved_and_does_not_become_resident(kind, path):
+    buffer, process = roomy(kind), psutil.Process()
+    before = process.memory_info().rss
+    buffer.save(path)
+    assert len(pickle.dumps(buffer)) + path.stat().st_size < 100_000
+    assert process.memory_info().rss - before < 20_000_000  # The columns take 300 MB and more.
     assert kind.load(path).stats().items == 1
+
+
+def test_a_row_far_past_the_cursor_is_saved(path):
+    buffer = filled(noise(9, 20, 20), rows=1_000_000)
+    buffer.counts = np.zeros(buffer.buffer_size)
+    buffer.rewards[700_000], buffer.counts[[3, 600_000]] = 5, 1
+    buffer.save(path)
+    for each in ReplayBuffer.load(path), pickle.loads(pickle.dumps(buffer)), copy.deepcopy(buffer):
+        assert each.rewards[700_000] == 5
+        assert np.flatnonzero(each.counts).tolist() == [3, 600_000]
 
 
 @pytest.mark.parametrize("change", ["reset", "last row", "next row"])
@@ -236,9 +315,9 @@ def test_rows_past_the_cursor_are_saved_too(change, path):
     else:
         buffer.rewards[-1 if change == "last row" else 8] = 7
     buffer.save(path)
-    for copy in ReplayBuffer.load(path), pickle.loads(pickle.dumps(buffer)):
-        assert_same_bits(copy.rewards, buffer.rewards)
-        assert_same_bits(copy.observations[:9], buffer.observations[:9])
+    for each in ReplayBuffer.load(path), pickle.loads(pickle.dumps(buffer)):
+        assert_same_bits(each.rewards, buffer.rewards)
+        assert_same_bits(each.observations[:9], buffer.observations[:9])
 
 
 def test_a_long_run_of_zeros_among_the_items_hides_none(path):

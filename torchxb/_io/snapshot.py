@@ -42,14 +42,19 @@ class _Checked(NamedTuple):
 
 
 def dump(
-    store: Store, columns: Mapping[Any, Column], for_file: bool = False, rows: int | None = None
+    store: Store,
+    columns: Mapping[Any, Column],
+    for_file: bool = False,
+    rows: int | None = None,
+    *,
+    end: int | None = None,
 ) -> dict[str, Any]:
     """A snapshot that later writes do not change.
 
     `for_file` copies nothing instead, so the state must be written before the lock is released.
-    `rows` says how many rows hold items, which spares a search of the unused capacity.
+    `end` is a row from which nothing can have been written, and spares a search of the rest.
+    `rows`, the number that hold items, spares nothing: SB3's arrays can be written to anywhere.
     """
-    end = None if rows is None else _end_of_data(list(map(stored_array, columns.values())), rows)
     labels: dict[Field, str] = {}
     for field in by_stored_field(list(columns.values())):
         label = str(field.spec.name)
@@ -209,30 +214,16 @@ def _dump_column(
     return state | {"rows": array[:rows].copy(), "length": len(array)}
 
 
-def padded(array: Array, rows: int | None) -> Padded:
+def padded(array: Array, rows: int | None = None) -> Padded:
     """An array for a file, without its unused capacity. `rows` is as for `dump`."""
-    return Padded(
-        array, _rows_in_use(array[: None if rows is None else _end_of_data([array], rows)])
-    )
-
-
-def _end_of_data(arrays: list[Array], rows: int) -> int | None:
-    """The row from which the arrays are unused, or None if they are used to the end.
-
-    Rows past the items can hold data too, as they do after SB3's `reset` or a write to a whole
-    array. They are kept up to the first megabyte of zeros.
-    """
-    longest = max(map(len, arrays), default=0)
-    if any(_rows_in_use(array[-1:]) for array in arrays if len(array) == longest):
-        return None
-    step = max(1, _SCAN_BYTES // max(1, sum(array[:1].nbytes for array in arrays)))
-    while any(_rows_in_use(array[rows : rows + step]) for array in arrays):
-        rows += step
-    return rows
+    return Padded(array, _rows_in_use(array))
 
 
 def _rows_in_use(array: Array) -> int:
-    """Leaves out the rows of zeros at the end, which is where unused capacity is."""
+    """Leaves out the rows of zeros at the end, which is where unused capacity is.
+
+    Linux maps one shared page of zeros wherever untouched memory is read, so this takes no memory.
+    """
     step = max(1, _SCAN_BYTES // max(array[:1].nbytes, 1))
     for end in range(len(array) if array.size else 0, 0, -step):
         rows = np.ascontiguousarray(array[max(end - step, 0) : end])

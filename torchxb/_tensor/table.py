@@ -204,9 +204,9 @@ class Table:
         named = self.named_columns()
         return self.store.stats(self.columns, named, items, self.capacity, self.device)
 
-    def state(self, for_file: bool, rows: int | None = None) -> dict[str, Any]:
+    def state(self, for_file: bool, end: int | None = None) -> dict[str, Any]:
         """The table as plain types and arrays. See `snapshot.dump` for the arguments."""
-        return snapshot.dump(self.store, self.named_columns(), for_file, rows) | {
+        return snapshot.dump(self.store, self.named_columns(), for_file, end=end) | {
             "capacity": self.capacity,
             "streams": self.streams,
             "schema": self.schema and self.schema.to_json(),
