@@ -193,7 +193,7 @@ class Ring:
         unique, picked = unique[is_stored], ids.size - 1 - from_end[is_stored]
         if not len(unique):
             return
-        rows, changed, sweeps = self.rows_of(unique), {}, []
+        rows, changed, sweeps = self.rows_of(unique), dict[int, Array](), []
         for group in schema.groups:
             shape = ids.size, *schema.leaves[group[0]].shape
             given = {c: values[c].reshape(shape)[picked] for c in group if c in values}

@@ -59,8 +59,10 @@ class Table:
     def boundaries(self, boundary: Fields) -> dict[str, Callable[[Refs], Array]]:
         """Checks a `boundary=` argument. Returns, by name, what reads each flag at given rows."""
         names: Any = boundary
-        if isinstance(boundary, str) or not isinstance(boundary, Iterable):
-            names = [] if boundary in (None, False) else [boundary]
+        if isinstance(boundary, str):
+            names = [boundary]
+        elif not isinstance(boundary, Iterable):
+            names = [boundary] if boundary else []
         readers = {}
         for name in names:
             if not isinstance(name, str):
