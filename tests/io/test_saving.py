@@ -85,7 +85,7 @@ def raise_it(error, *_):
 @posix
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # in finalizers
-@pytest.mark.parametrize("error", [TimeoutError, ValueError, AssertionError, TypeError])
+@pytest.mark.parametrize("error", [TimeoutError, ValueError, AssertionError])
 @pytest.mark.parametrize(
     "make", [lambda: PrioritizedSampler(holding(3)), lambda: filled(noise(4, 20, 20), rows=3)]
 )

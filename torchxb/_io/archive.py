@@ -13,7 +13,6 @@ import signal
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import pairwise
 from traceback import walk_tb
 from typing import Any, NamedTuple
 
@@ -144,11 +143,12 @@ def _is_from_signal_handler(error: BaseException) -> bool:
     known by its arguments: Python passes a handler the frame that it interrupts.
     """
     installed = [getattr(signal.getsignal(n), "__code__", None) for n in signal.valid_signals()]
-    for caller, frame in pairwise(frame for frame, _ in walk_tb(error.__traceback__)):
+    for frame, _ in walk_tb(error.__traceback__):
         given = inspect.getargvalues(frame)
         named, rest = map(given.locals.get, given.args), given.locals.get(given.varargs or "")
         arguments = [*named, *(rest if type(rest) is tuple else ())]
-        if frame.f_code in installed or any(argument is caller for argument in arguments):
+        has_caller = frame.f_back and any(argument is frame.f_back for argument in arguments)
+        if has_caller or frame.f_code in installed:
             return True
     return False
 
