@@ -9,13 +9,15 @@ from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 from torch.utils._pytree import tree_map_only
 
 aten = torch.ops.aten
 View = Callable[[torch.Tensor], torch.Tensor]
+# Makes C++ code such as `to_dlpack` raise, where it would be given a null pointer.
+_forbid_pointer = getattr(torch._C, "_set_throw_on_mutable_data_ptr", lambda tensor: None)
 
 
 @dataclass(eq=False)
@@ -52,6 +54,7 @@ class DeferredTensor(torch.Tensor):
             self = torch.Tensor._make_wrapper_subclass(
                 cls, meta.shape, meta.stride(), dtype=meta.dtype, device=device
             )
+        _forbid_pointer(self)
         self._source, self._views, self._meta = source, views, meta
         return self
 
@@ -131,6 +134,17 @@ class DeferredTensor(torch.Tensor):
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         return self.decode().__dlpack__(*args, **kwargs)
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(
+            "a compressed tensor of a CompressedStorage has no memory: clone() it first"
+        )
+
+    # These would hand out, move or change that memory.
+    data_ptr = const_data_ptr = untyped_storage = share_memory_ = apply_ = _refuse
+
+    def is_shared(self) -> bool:
+        return False
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.decode().clone().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
