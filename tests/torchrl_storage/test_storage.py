@@ -181,6 +181,18 @@ def test_a_file_names_its_class(tmp_path):
         TensorBuffer.load(tmp_path / "storage.zip")
 
 
+@pytest.mark.parametrize("cls", [rl.LazyTensorStorage, rl.LazyMemmapStorage])
+def test_a_checkpoint_of_torchrls_storage_is_named(cls, tmp_path):
+    theirs, ours = cls(50), CompressedStorage(50)
+    theirs.set(range(4), GOOD)
+    theirs.dumps(tmp_path)
+    with pytest.raises(ValueError, match="of one of TorchRL's own storages") as caught:
+        ours.loads(tmp_path)
+    assert not isinstance(caught.value, FormatError)
+    with pytest.raises(ValueError, match="of one of TorchRL's own storages"):
+        ours.load_state_dict(theirs.state_dict())
+
+
 GOOD = rollout(1, 4)[0]
 
 

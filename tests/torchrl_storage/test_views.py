@@ -103,3 +103,35 @@ def test_only_the_rows_that_are_used_are_decoded(pair, monkeypatch):
 def test_a_view_cannot_be_reshaped_in_place(pair):
     with pytest.raises(TypeError, match=r"clone\(\) it first"):
         pair.ours["pixels"].unsqueeze_(0)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: x.data_ptr(),
+        lambda x: x.untyped_storage(),
+        lambda x: x.share_memory_(),
+        torch.Tensor.share_memory_,
+        lambda x: x.apply_(abs),
+    ],
+)
+def test_a_compressed_tensor_has_no_memory_to_hand_out(pair, call):
+    with pytest.raises(TypeError, match=r"clone\(\) it first"):
+        call(pair.ours["pixels"][1:])
+    assert not pair.ours["pixels"].is_shared()
+
+
+def test_torchs_own_code_gets_no_null_pointer(pair):
+    with pytest.raises(RuntimeError, match="data pointer"):
+        torch.utils.dlpack.to_dlpack(pair.ours["pixels"])
+
+
+def test_views_follow_the_storage_after_one_has_moved_to_shared_memory(pair):
+    pair.ours.storage["action"].share_memory_()
+    new = pair.theirs.storage[:].exclude("index").apply(lambda x: x.flip(0))
+    pair.both(lambda buffer: buffer.storage.__setitem__(slice(0, len(new)), new))
+    pair.check()
+    with pytest.raises(TypeError, match=r"clone\(\) it first"):
+        pair.ours.storage[:].share_memory_()
+    pair.both(lambda buffer: buffer.storage["action"].zero_())
+    pair.check()

@@ -44,6 +44,7 @@ class Contents:
     def _attach(self) -> None:
         self._streams = Streams(self.table.streams if self.table.schema else _MOST_STREAMS)
         self._copies: WeakSet[Source] = WeakSet()  # those that must be frozen before a write
+        self._viewed: list[tuple[torch.Tensor, int]] = []  # `view`'s plain tensors, and addresses
         self._note_columns()
 
     def _note_columns(self) -> None:
@@ -176,12 +177,19 @@ class Contents:
         def column_view(path: Path) -> torch.Tensor:
             leaf, column = self._leaf_and_column(path)
             if _can_be_viewed(column, self.table.device):
-                return torch.from_numpy(column).view(leaf.dtype).view(self.shape + leaf.shape)
+                tensor = torch.from_numpy(column).view(leaf.dtype).view(self.shape + leaf.shape)
+                self._viewed.append((tensor, tensor.data_ptr()))
+                return tensor
             read, write = partial(self._read_column, path), partial(self._write_column, path)
             return self._deferred(leaf, Source(read, write, self.grid))
 
         with self.table.store.lock, torch.inference_mode(False):
+            self._viewed = []
             return self._build(column_view, self.grid)
+
+    def is_view_detached(self) -> bool:
+        """Whether `share_memory_`, or a queue, has moved a part of the last view off its column."""
+        return any(tensor.data_ptr() != address for tensor, address in self._viewed)
 
     def read_small_fields(self, rows: torch.Tensor) -> Any:
         """Like `read`, but decodes a compressed field only once it is used, or about to change."""
@@ -215,6 +223,7 @@ class Contents:
         """Frees the frames. The fields stay."""
         with self.table.store.lock:
             self._freeze_copies()
+            self._viewed = []
             self.table.clear([(self, "_used", 0)])
 
     def state(self, for_file: bool) -> dict[str, Any]:

@@ -20,10 +20,15 @@ from torchxb._core.values import whole_number
 from torchxb._io import archive, snapshot
 from torchxb._io.archive import FilePath, refusing_damage
 from torchxb._store.store import Store, StoreOwner
+from torchxb.torchrl import _writers
 from torchxb.torchrl._containers import tensors_of
 from torchxb.torchrl._contents import Contents
 
 _KIND, _FILE = "CompressedStorage", "storage.zip"
+_UNCOMPRESSED = (
+    "this is a checkpoint of one of TorchRL's own storages, such as LazyTensorStorage: load it "
+    "into a buffer `old` with that storage, and call buffer.extend(old[:])"
+)
 _MOST_STEPS = 2**31 - 1  # TorchRL counts them in 32 bits.
 
 
@@ -37,8 +42,11 @@ class _Checkpointer(StorageCheckpointerBase):  # type: ignore[misc]
             archive.write(folder / _FILE, storage._state(for_file=True))
 
     def loads(self, storage: "CompressedStorage", path: FilePath) -> None:
+        folder = Path(path).expanduser()
+        if (folder / "storage_metadata.json").exists() and not (folder / _FILE).exists():
+            raise ValueError(_UNCOMPRESSED)
         is_on_disk = storage._store.options.directory is not None  # It may not fit in memory.
-        storage._restore(snapshot.read_file(Path(path) / _FILE, _KIND, mmap=is_on_disk))
+        storage._restore(snapshot.read_file(folder / _FILE, _KIND, mmap=is_on_disk))
 
     def register_save_hook(self, hook: Any) -> None:
         raise TypeError("a CompressedStorage is saved as it is, so it takes no hooks")
@@ -103,6 +111,10 @@ class CompressedStorage(StoreOwner, TensorStorage):  # type: ignore[misc]
         """What TorchRL's samplers take for the whole uncompressed storage."""
         return self._named(self._contents.view(), 1) if self.initialized else None
 
+    def _drop_detached_view(self) -> None:
+        if self._contents.is_view_detached():
+            self.__dict__.pop("_storage", None)
+
     @property
     def _total_shape(self) -> torch.Size | None:
         return self._contents.shape[: self.ndim] if self.initialized else None
@@ -126,12 +138,23 @@ class CompressedStorage(StoreOwner, TensorStorage):  # type: ignore[misc]
         :raises ValueError: If a tensor has the wrong shape, or values that its field cannot hold
         :raises TypeError: If the data holds anything but tensors
         :raises MemoryError: If the steps would pass `max_bytes`
-        :raises RuntimeError: If another process made the storage
+        :raises RuntimeError: If another process made the storage, or an append would leave a gap
         """
+        try:
+            self._set(cursor, data, set_cursor)
+        except BaseException:
+            if set_cursor:
+                _writers.rewind(self, cursor, self._contents.shape[0])
+            raise
+
+    def _set(self, cursor: Any, data: Any, set_cursor: bool) -> None:
         self._require_owner()
         if isinstance(data, list):
             data = _stacked(data)
         with self._store.lock:
+            if set_cursor:
+                _writers.require_no_gap(self, cursor)
+            self._drop_detached_view()
             contents = self._contents if self.initialized else self._first_contents(cursor, data)
             rows, known = contents.grid[_on_host(cursor)], len(contents.columns)
             batch_axes = data.batch_dims if is_tensor_collection(data) else rows.ndim
@@ -190,6 +213,7 @@ class CompressedStorage(StoreOwner, TensorStorage):  # type: ignore[misc]
         parts = index if isinstance(index, tuple) else (index,)
         with self._store.lock:
             if all(isinstance(part, (slice, str)) for part in parts):
+                self._drop_detached_view()
                 view = super().get(index)
                 return view.copy() if view is self._storage and hasattr(view, "copy") else view
             return self._named(self._contents.read(self._rows(index)), len(parts))
@@ -263,8 +287,10 @@ class CompressedStorage(StoreOwner, TensorStorage):  # type: ignore[misc]
 
         :param state_dict: What `state_dict` returned, for the same `max_size` and `ndim`
         :raises FormatError: If it is damaged
-        :raises ValueError: If it is of a storage of another size
+        :raises ValueError: If it is of a storage of another size, or of one of TorchRL's
         """
+        if "_storage" in state_dict:
+            raise ValueError(_UNCOMPRESSED)
         arrays = tree_map_only(torch.Tensor, lambda t: t.numpy(force=True).copy(), state_dict)
         self._restore(dict(arrays))
 

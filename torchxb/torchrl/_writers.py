@@ -1,0 +1,52 @@
+"""Keeps TorchRL's writers in step with a storage that can refuse a write.
+
+A writer moves its cursor before it calls `set`, and a storage's length only counts the steps
+written. After a refusal, the next append would thus skip rows that samplers go on to draw.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torchrl.data import RoundRobinWriter
+
+
+def rewind(storage: Any, index: Any, length: int) -> None:
+    """Undoes the move of the round-robin writer, if any, whose append at `index` was refused.
+
+    `length` is the capacity along the storage's first axis.
+    """
+    if not len(rows := _appended_rows(index)):
+        return
+    first, last = int(rows[0]), storage._last_cursor_index
+    if first != (0 if last is None or not len(storage) else (last + 1) % length):
+        return  # It does not follow the last append, so the user called `set`.
+    for buffer in storage._attached_entities:
+        writer = getattr(buffer, "_writer", None)
+        if not isinstance(writer, RoundRobinWriter) or writer._write_count < len(rows):
+            continue
+        # Before the first write, the length of a storage with several axes is not known.
+        if not storage.initialized or writer._cursor == (first + len(rows)) % length:
+            writer._cursor, writer._write_count = first, writer._write_count - len(rows)
+
+
+def require_no_gap(storage: Any, index: Any) -> None:
+    """Refuses a buffer's append beyond the stored steps, from a writer that was not rewound."""
+    if not storage._attached_entities or storage._is_full:
+        return
+    rows = _appended_rows(index)
+    stored = storage._len_along_dim0 if len(storage) else 0
+    beyond = rows[rows >= stored]
+    if len(beyond) and beyond.min() > stored:
+        raise RuntimeError(
+            f"this append at row {beyond.min()} would leave row {stored} unwritten, for samplers "
+            "to draw. The writer's cursor is ahead of the storage, as after a refused write: "
+            "extend a new buffer with buffer[:]"
+        )
+
+
+def _appended_rows(index: Any) -> np.ndarray[Any, Any]:
+    """The rows of an index such as writers pass, which is an integer or a tensor of them."""
+    if isinstance(index, torch.Tensor) and index.dtype == torch.int64:
+        return index.numpy(force=True).ravel()
+    return np.array([index] if isinstance(index, int) else [], np.int64)
