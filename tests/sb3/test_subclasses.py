@@ -4,6 +4,7 @@ import copy
 import logging
 import pickle
 from collections import deque
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from stable_baselines3.common import buffers
+from stable_baselines3.common.running_mean_std import RunningMeanStd
 
 from oracle import assert_same_bits, assert_same_contents
 from torchxb import FormatError, compat, sb3
@@ -51,6 +53,11 @@ class Compat(Costs, compat.CompressedReplayBuffer): ...
 
 
 class Stock(Costs, buffers.ReplayBuffer): ...
+
+
+@dataclass(slots=True)
+class Slotted:
+    value: object
 
 
 def play(buffer, count, first=0):
@@ -174,12 +181,11 @@ def test_converted_moves_objects_and_columns_with_no_env_axis():
         (lambda _: np.full((10, 2), {}), "save"),
         (lambda _: np.full((10, 2), "text"), "save"),
         (lambda _: torch.ones(10, 2).bfloat16(), "save"),
-        (lambda _: list(range(10_000)), "save converted"),
         (lambda buffer: buffer.rewards[:, 0], "save"),
         (lambda buffer: buffer.observations, "save converted to_sb3"),
-        (lambda _: deque(range(10), maxlen=10), "save converted"),
-        (lambda _: SimpleNamespace(tree=np.ones(40)), "save converted to_sb3"),
-        (lambda _: np.ones(40), "converted"),
+        (lambda _: SimpleNamespace(costs=np.ones((10, 2))), "save converted to_sb3"),
+        (lambda _: Slotted(np.ones((10, 2))), "save converted to_sb3"),
+        (lambda _: np.ones(20), "converted"),
     ],
 )
 def test_what_cannot_be_kept_is_refused_by_name(make, refused_by, tmp_path):
@@ -194,6 +200,74 @@ def test_what_cannot_be_kept_is_refused_by_name(make, refused_by, tmp_path):
         else:
             call()
     assert hasattr(Replay.load(path), "mine") == ("save" not in refused_by)
+
+
+def holding(make):
+    class Holder(sb3.ReplayBuffer):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.mine = make(self)
+
+    return Holder
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda _: torch.nn.Linear(6, 8),
+        lambda _: torch.nn.Linear(2, 10),
+        lambda _: deque([0.0] * 10, maxlen=10),
+        lambda _: logging.getLogger("costs"),
+        lambda _: RunningMeanStd(shape=(10,)),
+        lambda buffer: SimpleNamespace(buffer=buffer),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:'mine' is left for")
+def test_sizes_that_match_by_chance_refuse_nothing(make, tmp_path):
+    buffer = played(holding(make), count=0)
+    for _ in range(12):
+        with pytest.warns(RuntimeWarning, match="'mine' is left for the buffer's constructor"):
+            play(buffer, 1).save(tmp_path / "saved")
+        assert type(buffer.converted(8).mine) is type(buffer.mine)
+        buffer.to_sb3()
+
+
+def test_an_object_that_refers_to_a_saved_column_is_not_refused(tmp_path):
+    buffer = played(holding(lambda buffer: SimpleNamespace(rewards=buffer.rewards)))
+    with pytest.warns(RuntimeWarning, match="'mine' is left for the buffer's constructor"):
+        buffer.save(tmp_path / "saved")
+
+
+def test_what_may_hold_steps_is_never_lost_or_misplaced_in_silence(tmp_path):
+    buffer = played(holding(lambda buffer: SimpleNamespace(tree=np.zeros(4 * buffer.buffer_size))))
+    buffer.mine.tree += 1
+    with pytest.warns(RuntimeWarning) as warned:
+        through_a_file(buffer, tmp_path)
+    assert [str(w.message)[:14] for w in warned] == ["'mine' is left", "The file has n"]
+    with pytest.raises(ValueError, match="cannot keep 'mine'"):
+        buffer.converted(8)
+    buffer = played()
+    buffer.grown = list(range(13))
+    with pytest.warns(RuntimeWarning, match="'grown' is copied as it is"):
+        assert buffer.converted(8).grown == buffer.grown
+
+
+class InSlots(Replay):
+    __slots__ = ("__hidden", "costs", "unset")
+
+    def hidden(self, *value):
+        if value:
+            (self.__hidden,) = value
+        return self.__hidden
+
+
+def test_attributes_in_slots_are_kept(tmp_path):
+    buffer = played(InSlots)
+    buffer.hidden(7)
+    copies = [through_a_file(buffer, tmp_path), buffer.converted(8), copy.deepcopy(buffer)]
+    for kept in *copies, as_ray_does(buffer), InSlots.from_sb3(buffer.to_sb3()):
+        assert_in_step(kept)
+        assert (kept.hidden(), hasattr(kept, "unset")) == (7, False)
 
 
 def test_state_for_each_env_is_refused_only_if_their_number_changes():

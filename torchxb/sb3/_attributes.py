@@ -1,39 +1,51 @@
 """The attributes that a subclass, or its user, has added to a replay buffer.
 
 Files and conversions keep those that are data. Any other object is left for the subclass's
-constructor to make again, with a warning. If it holds something for each step, leaving it out would
-lose part of the transitions, so the whole operation is refused instead.
+constructor to make again, with a warning. If it holds a column, leaving it out would lose part of
+the transitions, so the whole operation is refused instead.
 """
 
 import inspect
 from collections import deque
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from copy import deepcopy
-from itertools import islice
-from types import NoneType
+from types import MemberDescriptorType, NoneType
 from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import spaces
 
 from torchxb._core.errors import warn
 from torchxb._io import archive, snapshot
+from torchxb.sb3._steps import (
+    ARRAY_TYPES,
+    STATELESS_TYPES,
+    attributes_of,
+    has_column,
+    lengths,
+    may_have_steps,
+)
 from torchxb_kernels.interface import Refs
 
 _JSON_TYPES = NoneType, bool, int, str
-_ARRAY_TYPES = np.ndarray, torch.Tensor
-_DATA_TYPES = (*_JSON_TYPES, *_ARRAY_TYPES, float, np.generic, bytes, list, tuple, dict, deque, set)
-_STATELESS_TYPES = type, np.dtype, torch.dtype, torch.device, spaces.Space
+_DATA_TYPES = (*_JSON_TYPES, *ARRAY_TYPES, float, np.generic, bytes, list, tuple, dict, deque, set)
 _MAX_VALUES = 5000  # In one attribute's lists and dicts, which go in a file's manifest.
 _MISSING = object()
 
 
 def own(buffer: Any, bare: Any) -> dict[str, Any]:
     """The attributes of `buffer` that `bare`, an instance of torchxb's own class, lacks."""
-    attributes = vars(buffer).items()
+    attributes = attributes_of(buffer).items()
     return {n: v for n, v in attributes if not hasattr(bare, n) and n not in bare._DERIVED}
+
+
+def assign(buffer: Any, name: str, value: Any) -> None:
+    """Sets what `attributes_of` reads, without calling a subclass's property or `__setattr__`."""
+    if isinstance(slot := getattr(type(buffer), name, None), MemberDescriptorType):
+        slot.__set__(buffer, value)
+    else:
+        vars(buffer)[name] = value
 
 
 def dump(buffer: Any, attributes: Mapping[str, Any]) -> dict[str, Any]:
@@ -50,19 +62,19 @@ def dump(buffer: Any, attributes: Mapping[str, Any]) -> dict[str, Any]:
 def load(buffer: Any, tree: Mapping[str, Any], bare: Any) -> None:
     """Sets the attributes of a file on a new buffer, whose `device` is already set."""
     for name, value in own(buffer, bare).items():
-        if name not in tree and _has_steps(value, buffer):
+        if name not in tree and may_have_steps(value, buffer):
             warn(f"The file has no {name!r}, so that is as {type(buffer).__name__}() left it.")
     for name, node in tree.items():
         if hasattr(bare, name):
             raise ValueError(f"it has a second attribute {name!r}")
-        vars(buffer)[name] = _load(node, buffer.device)
+        assign(buffer, name, _load(node, buffer.device))
 
 
 def copy_to_same_slots(source: Any, attributes: Mapping[str, Any], target: Any) -> None:
     """For a target whose transitions lie where they do in the source."""
     for name, value in attributes.items():
         if isinstance(value, _DATA_TYPES):
-            vars(target)[name] = deepcopy(value)
+            assign(target, name, deepcopy(value))
         else:
             _leave_out_object(source, name, value)
 
@@ -81,7 +93,7 @@ def copy_to_other_slots(
         """`old` and `new` are what the constructor makes for the two sizes."""
         if _is_same(value, old):
             return new
-        if type(value) is dict and any(_has_steps(member, source) for member in value.values()):
+        if type(value) is dict and any(may_have_steps(v, source) for v in value.values()):
             old, new = (made if type(made) is dict else {} for made in (old, new))
             return {
                 key: converted(
@@ -91,21 +103,25 @@ def copy_to_other_slots(
             }
         if (column := _moved_column(value, old, new, source, target, index)) is not None:
             return column
-        if not isinstance(value, _DATA_TYPES):
+        is_count = type(old) is type(new) is int
+        depends_on_size = old != new if is_count else lengths(old) != lengths(new)
+        is_suspect = may_have_steps(value, source)
+        if not isinstance(value, _DATA_TYPES) and not (depends_on_size and is_suspect):
             _leave_out_object(source, name, value)
             return new
-        depends_on_size = old != new if type(old) is type(new) is int else _size(old) != _size(new)
-        if depends_on_size or _has_steps(value, source):
+        if depends_on_size or has_column(value, source):
             raise ValueError(
                 f"cannot keep {name!r}: it depends on the buffer's size, and is not an array with "
                 "the axes (buffer_size, n_envs, ...). Make it one, or delete it first"
             )
+        if is_suspect:
+            warn(f"{name!r} is copied as it is: any entries for steps do not follow them.")
         return deepcopy(value)
 
     for name, value in attributes.items():
-        made = (vars(buffer).get(name, _MISSING) for buffer in (unused, target))
+        made = (attributes_of(buffer).get(name, _MISSING) for buffer in (unused, target))
         if (value := converted(name, value, *made)) is not _MISSING:
-            vars(target)[name] = value
+            assign(target, name, value)
 
 
 def _moved_column(
@@ -118,7 +134,7 @@ def _moved_column(
         sizes = len(value), len(old), len(new)
         if has_same_envs and sizes == (source.buffer_size, source.buffer_size, target.buffer_size):
             return deepcopy([value[row] for row in rows]) + new[len(rows) :]
-    if not isinstance(value, _ARRAY_TYPES):
+    if not isinstance(value, ARRAY_TYPES):
         return None
     axes: tuple[int, ...]
     if value.shape[:2] == (source.buffer_size, source.n_envs):
@@ -140,7 +156,7 @@ def _moved_column(
 def _is_same(a: Any, b: Any) -> bool:
     if type(a) is not type(b):
         return False
-    if isinstance(a, _ARRAY_TYPES):
+    if isinstance(a, ARRAY_TYPES):
         return (
             (a.shape, a.dtype) == (b.shape, b.dtype) and a.dtype != object and bool((a == b).all())
         )
@@ -149,41 +165,20 @@ def _is_same(a: Any, b: Any) -> bool:
     return False
 
 
-def _size(value: Any) -> list[int]:
-    return list(_lengths(value))
-
-
-def _lengths(value: Any, depth: int = 3) -> Iterator[int]:
-    """The lengths of a value and of the first few things in it, a few levels deep."""
-    if isinstance(value, _ARRAY_TYPES):
-        yield from value.shape[:2]
-    elif not isinstance(value, (str, *_STATELESS_TYPES)) and depth:
-        if isinstance(value, Sized):
-            yield len(value)
-        members: Any = getattr(value, "__dict__", {}).values()
-        if isinstance(value, (dict, list, tuple, deque)):
-            members = value.values() if isinstance(value, dict) else value
-        for member in islice(members, 100):
-            yield from _lengths(member, depth - 1)
-
-
-def _has_steps(value: Any, buffer: Any) -> bool:
-    """Whether a value has room for every row, or has grown by one entry for each add."""
-    added = (buffer.size(), buffer.size() * buffer.n_envs) if buffer.size() > 4 else ()
-    return any(length >= buffer.buffer_size or length in added for length in _lengths(value))
-
-
 def _leave_out_object(buffer: Any, name: str, value: Any) -> None:
     problem = f"a {type(value).__name__} is not copied"
     _leave_out(buffer, name, value, problem, "keep its data in arrays")
 
 
 def _leave_out(buffer: Any, name: str, value: Any, problem: str, remedy: str) -> None:
-    if isinstance(value, _STATELESS_TYPES) or inspect.isroutine(value):
+    if isinstance(value, STATELESS_TYPES) or inspect.isroutine(value):
         return
-    if _has_steps(value, buffer):
+    if has_column(value, buffer):
         raise ValueError(f"cannot keep {name!r}, since {problem}: {remedy}, or delete it first")
-    warn(f"{name!r} is left for the buffer's constructor to make again, since {problem}.")
+    warn(
+        f"{name!r} is left for the buffer's constructor to make again, since {problem}. What it "
+        f"holds now is not kept: if that matters, {remedy}."
+    )
 
 
 class _UnsavableError(Exception):

@@ -1,6 +1,7 @@
 """What the SB3 buffers share: observation columns, statistics and pickling."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -16,6 +17,8 @@ from torchxb._io import snapshot
 from torchxb._io.archive import refusing_damage
 from torchxb._io.snapshot import ColumnForm
 from torchxb._store.store import RowSpec, Store, StoreOwner
+from torchxb.sb3._attributes import assign
+from torchxb.sb3._steps import attributes_of
 from torchxb_kernels.selection import Index
 
 _ONLY_FIELD = "observations"
@@ -94,21 +97,35 @@ class CompressedBuffer(StoreOwner, BaseBuffer):
     def __getstate__(self) -> dict[str, Any]:
         with self._store.lock:
             left_out = {*self._DERIVED, *self._OBSERVATIONS, *self._SMALL}
-            attributes = _copy_arrays({k: v for k, v in vars(self).items() if k not in left_out})
+            kept = {k: v for k, v in attributes_of(self).items() if k not in left_out}
             state = snapshot.dump(self._store, self._columns(), rows=self._rows_written())
-            return state | {"attributes": attributes}
+            return state | {"attributes": _copy_arrays(kept)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         with refusing_damage():
             store, columns = snapshot.load(state, self._IN_EPOCHS)
-            vars(self).update(_copy_arrays(state["attributes"], only_read_only=True))
+            for name, value in _copy_arrays(state["attributes"], only_read_only=True).items():
+                assign(self, name, value)
             self._attach(store)
-            for (name, key), column in columns.items():
-                if key is None:
-                    self.__dict__[name] = column
-                else:
-                    self.__dict__.setdefault(name, {})[key] = column
+            self._set_columns(columns)
             self._check_columns()
+
+    def _set_columns(self, columns: dict[tuple[str, str | None], Column]) -> None:
+        for (name, key), column in columns.items():
+            if key is None:
+                self.__dict__[name] = column
+            else:
+                self.__dict__.setdefault(name, {})[key] = column
+
+    def _use_options(self, options: Options) -> None:
+        """Gives a buffer that was just unpickled other options, with the same codec."""
+        self._store.set_budget(options.max_bytes)
+        if self._store.options != (in_memory := replace(options, directory=None)):
+            state = snapshot.dump(self._store, self._columns(), rows=self._rows_written())
+            self._store, columns = snapshot.load(state, self._IN_EPOCHS, in_memory)
+            self._set_columns(columns)
+        if options.directory is not None:
+            self._store.move_to_directory(str(options.directory))
 
     def _rows_written(self) -> int | None:
         """How many rows hold items, or None if all do."""

@@ -40,7 +40,7 @@ def from_sb3(cls: Any, stock: Any, options: Mapping[str, Any]) -> Any:
         raise TypeError(f"convert a {kind.__name__} with torchxb.sb3.{kind.__name__}.from_sb3()")
     arguments = {name: getattr(stock, name) for name in cls._ARGUMENTS if hasattr(stock, name)}
     buffer = _empty_like(stock, cls, arguments | dict(options))
-    own = _attributes.own(stock, _bare(buffer))
+    own = _attributes.own(stock, _bare(stock if hasattr(stock, "_store") else buffer))
     _attributes.copy_to_same_slots(stock, own, buffer)
     _copy_in_place(stock, buffer, buffer, cls._library_class().add if own else cls.add)
     buffer._take_over(stock, np.arange(stock.size() * stock.n_envs))
