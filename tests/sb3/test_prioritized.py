@@ -259,6 +259,14 @@ def test_the_row_that_sb3_half_overwrote_is_never_drawn():
     assert drawn(PrioritizedReplayBuffer.from_sb3(stock)) == list(range(6, 16))
 
 
+def test_at_alpha_0_priorities_count_for_nothing_but_a_half_overwritten_row_stays_out():
+    options = {"optimize_memory_usage": True, "handle_timeout_termination": False}
+    stock = numbered(steps=8, cls=buffers.ReplayBuffer, **options)
+    buffer = PrioritizedReplayBuffer.from_sb3(stock, alpha=0)
+    buffer.update_priorities([6, 7], [0, 0])
+    assert drawn(buffer) == drawn(PrioritizedReplayBuffer.from_sb3(buffer)) == list(range(6, 16))
+
+
 def test_with_compressed(tmp_path):
     options = {"n_steps": 3, "gamma": 0.5}
     model = new_model(

@@ -45,9 +45,10 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     :param action_space: The space of one action
     :param device: Where samples go
     :param n_envs: The number of environments. Each `add` takes a step of them all
-    :param optimize_memory_usage: Has no effect
+    :param optimize_memory_usage: Changes no draw. As in `ReplayBuffer`, `converted` then leaves
+        out a full buffer's oldest row, which SB3 half overwrites
     :param handle_timeout_termination: Whether samples treat a time limit as not done
-    :param alpha: The power: 0 is uniform, and 1 is in plain proportion to the priorities
+    :param alpha: The power: 0 is uniform, even over priorities of 0, and 1 is in plain proportion
     :param beta: How much the weights correct for the priorities: 0 not at all, and 1 fully
     :param n_steps: Samples hold returns over up to this many steps, and their `discounts`
     :param gamma: The algorithm's discount factor, which n-step returns need
@@ -157,7 +158,8 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         last priority counts.
 
         :param ids: Ids that `sample` returned
-        :param priorities: A finite number, 0 or more, for each id. At 0 it is never drawn again
+        :param priorities: A finite number, 0 or more, for each id. At 0 it is never drawn again,
+            unless `alpha` is 0
         :raises TypeError: If the ids are not whole numbers, or the priorities are not real
         :raises ValueError: If the lengths differ, an id was never issued, or a priority is invalid
         """
@@ -212,7 +214,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         self._catch_up()
         if isinstance(source, PrioritizedReplayBuffer):
             source._catch_up()
-            old, power = source._masses, self.alpha / source.alpha if source.alpha else 0
+            old, power = source._masses, self.alpha / source.alpha if source.alpha else 1
             masses = old.tree.leaves[slots] ** power
             self._masses.highest = old.highest**power
             self._masses.set(np.arange(len(masses), dtype=np.int64), masses)
