@@ -1,17 +1,8 @@
-"""`compressed`, which gives an algorithm the torchxb buffer that matches the one SB3 would pick.
-
-Note [A saved model does not need torchxb]
-SB3 saves a model's attributes and pickles any class among them, so a torchxb class in
-`replay_buffer_class`, or a torchxb option in `replay_buffer_kwargs`, stops plain SB3 from loading
-it. Those attributes, and their rollout equivalents, therefore hold only what SB3 understands. The
-rest goes in `_torchxb_buffer`, as a class name and plain values, which SB3 loads and ignores. A
-`directory` describes one machine, so it goes in `_torchxb_directory`, which is not saved.
-"""
+"""`compressed`, which gives an algorithm the torchxb buffer that matches the one SB3 would pick."""
 
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import import_module
 from typing import Any, ClassVar, SupportsIndex, TypeVar, Unpack
 
 from gymnasium import spaces
@@ -21,15 +12,12 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
-from torchxb._core.errors import warn
 from torchxb._core.options import Options, OptionValues
 from torchxb.sb3._base import CompressedBuffer
+from torchxb.sb3._choice import choose, is_stock
+from torchxb.sb3._resume import fitted
 
 AlgorithmT = TypeVar("AlgorithmT", bound=BaseAlgorithm)
-
-_SB3_PACKAGES = "stable_baselines3", "sb3_contrib"
-_OUR_MODULES = "torchxb.sb3", "torchxb.sb3.contrib"
-_HER_KEYWORDS = "n_sampled_goal", "goal_selection_strategy", "copy_info_dict"
 
 
 def compressed(algorithm: type[AlgorithmT], **options: Unpack[OptionValues]) -> type[AlgorithmT]:
@@ -87,6 +75,20 @@ class _Compressed:
     _buffer_options: ClassVar[dict[str, Any]]
     _plain_algorithm: ClassVar[type]
 
+    @classmethod
+    def load(
+        cls,
+        path: Any,
+        env: Any = None,
+        device: Any = "auto",
+        custom_objects: dict[str, Any] | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """SB3's method. Its keywords and `custom_objects` also replace torchxb's saved settings."""
+        kwargs["_torchxb_replaced"] = {*(custom_objects or ()), *kwargs}  # for `choose`
+        return super().load(path, env, device, custom_objects, *args, **kwargs)  # type: ignore[misc]
+
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_torchxb_directory"]  # type: ignore[misc]
 
@@ -102,48 +104,50 @@ class _OffPolicy(_Compressed):
         given = self.replay_buffer_class
         is_dict = isinstance(self.observation_space, spaces.Dict)
         is_her = given is not None and issubclass(given, HerReplayBuffer)
-        has_n_steps = self.n_steps > 1 and not is_her  # For HER, SB3 warns that it ignores them.
-        default = "DictReplayBuffer" if is_dict else "NStep" * has_n_steps + "ReplayBuffer"
-        buffer_class, kwargs = _choose(self, "replay", default)
+        default = "NStepReplayBuffer" if self.n_steps > 1 else "ReplayBuffer"
+        buffer_class, kwargs = choose(self, "replay", "DictReplayBuffer" if is_dict else default)
+        moved = self._torchxb_buffer  # See Note [A saved model does not need torchxb].
+        # As in SB3, the model's `n_steps` reaches neither HER nor a class of SB3 that was named.
+        names_stock_class = is_stock(given) and not moved["class"]
+        has_n_steps = self.n_steps > 1 and not (is_her or names_stock_class)
+        kwargs = {"optimize_memory_usage": self.optimize_memory_usage} | kwargs
         if has_n_steps:
             kwargs = {"n_steps": self.n_steps, "gamma": self.gamma} | kwargs
         if is_her:
             assert self.env is not None, "You must pass an environment when using `HerReplayBuffer`"
-        kwargs = {"optimize_memory_usage": self.optimize_memory_usage} | kwargs
+            kwargs["env"] = self.env
         if self.replay_buffer is None:  # SB3 then makes none of its own.
+            sizes = self.buffer_size, self.observation_space, self.action_space
             self.replay_buffer = buffer_class(
-                self.buffer_size,
-                self.observation_space,
-                self.action_space,
-                device=self.device,
-                n_envs=self.n_envs,
-                **kwargs | ({"env": self.env} if is_her else {}),
+                *sizes, device=self.device, n_envs=self.n_envs, **kwargs
             )
-        stock_class = self.replay_buffer_class
-        with _replaced(self, n_steps=1 if has_n_steps else self.n_steps):
+
+        # SB3 would refuse `n_steps` on a Dict space, or warn that it is ignored when it is not.
+        is_used = has_n_steps or kwargs.get("n_steps") == self.n_steps
+        class_for_sb3 = self.replay_buffer_class
+        with _replaced(self, n_steps=1 if is_used else self.n_steps):
             super()._setup_model()  # type: ignore[misc]
         _require_compressed(self, self.replay_buffer)
+
+        # Where there was no class, SB3 has now recorded its one-step class, which would be saved.
         if has_n_steps and not is_dict:
-            self.replay_buffer_class = stock_class  # SB3 has just put its one-step class there.
-        is_plain = not (is_dict or has_n_steps or stock_class is buffers.NStepReplayBuffer)
-        if self.optimize_memory_usage and (
-            not is_plain or kwargs.get("handle_timeout_termination", True)
-        ):  # SB3 would refuse to load this combination.
-            self.optimize_memory_usage = False
-            self._torchxb_buffer["kwargs"]["optimize_memory_usage"] = True
+            self.replay_buffer_class = class_for_sb3
+        elif has_n_steps and class_for_sb3 is None:  # Plain SB3 loads a Dict model only with it.
+            moved["class"] = buffer_class.__name__
+        if self.optimize_memory_usage and not _sb3_can_optimize(self, kwargs):
+            self.optimize_memory_usage, moved["kwargs"]["optimize_memory_usage"] = False, True
 
     def load_replay_buffer(self: Any, *args: Any, **kwargs: Any) -> None:
         """SB3's method, which here also compresses a buffer that plain SB3 saved.
 
-        If the model's buffer has a `directory`, the loaded one takes it over.
+        The loaded buffer takes the model's options, and its kind if that is one that SB3 lacks.
         """
         earlier = self.replay_buffer
+        is_compressed = isinstance(earlier, CompressedBuffer)
+        options = earlier._store.options if is_compressed else Options(**self._buffer_options)
         try:
             super().load_replay_buffer(*args, **kwargs)  # type: ignore[misc]
-            if not isinstance(self.replay_buffer, CompressedBuffer):
-                self.replay_buffer = _compress(self.replay_buffer, earlier)
-            elif isinstance(earlier, CompressedBuffer) and earlier._store.options.directory:
-                self.replay_buffer._store.move_to_directory(str(earlier._store.options.directory))
+            self.replay_buffer = fitted(self.replay_buffer, earlier, options)
         except BaseException:
             self.replay_buffer = earlier
             raise
@@ -154,58 +158,17 @@ class _OnPolicy(_Compressed):
         kinds = ("Maskable", "Recurrent")
         kind = next((kind for kind in kinds if _is_from_contrib(type(self), kind + "PPO")), "")
         is_dict = isinstance(self.observation_space, spaces.Dict)
-        buffer_class, kwargs = _choose(self, "rollout", kind + "Dict" * is_dict + "RolloutBuffer")
+        buffer_class, kwargs = choose(self, "rollout", kind + "Dict" * is_dict + "RolloutBuffer")
         with _replaced(self, rollout_buffer_class=buffer_class, rollout_buffer_kwargs=kwargs):
             super()._setup_model()  # type: ignore[misc]
         _require_compressed(self, self.rollout_buffer)
 
 
-def _choose(model: Any, kind: str, default: str) -> tuple[Any, dict[str, Any]]:
-    """The class and keywords of a model's "replay" or "rollout" buffer.
-
-    Moves what SB3 does not understand: see Note [A saved model does not need torchxb].
-    """
-    given, kwargs = getattr(model, f"{kind}_buffer_class"), getattr(model, f"{kind}_buffer_kwargs")
-    moved = vars(model).setdefault("_torchxb_buffer", {"class": None, "kwargs": {}})
-    unsaved = vars(model).setdefault("_torchxb_directory", {})
-    everything = model._buffer_options | moved["kwargs"] | unsaved | kwargs
-    if "directory" in kwargs:
-        kwargs = dict(kwargs)
-        unsaved["directory"] = kwargs.pop("directory")
-        setattr(model, f"{kind}_buffer_kwargs", kwargs)
-    if given is not None and not _is_stock(given):
-        if not (isinstance(given, type) and issubclass(given, CompressedBuffer)):
-            raise TypeError(
-                f"compressed() cannot replace the custom buffer {given!r}: derive it from "
-                f"torchxb's {default} instead of SB3's"
-            )
-        if given.__module__ not in _OUR_MODULES:  # Only the user's code can load the user's class.
-            return given, everything
-        moved["class"] = given.__name__
-        given = HerReplayBuffer if issubclass(given, HerReplayBuffer) else None
-        setattr(model, f"{kind}_buffer_class", given)
-    understood = {"handle_timeout_termination", *_HER_KEYWORDS}
-    if given is buffers.NStepReplayBuffer:
-        understood |= {"n_steps", "gamma"}
-    moved["kwargs"] |= {key: value for key, value in kwargs.items() if key not in understood}
-    setattr(model, f"{kind}_buffer_kwargs", {k: v for k, v in kwargs.items() if k in understood})
-    return _our_class(moved["class"] or (given.__name__ if given else default)), everything
-
-
-def _compress(stock: Any, earlier: Any) -> Any:
-    """`stock` as a torchxb buffer, with the options of the model's `earlier` buffer."""
-    if not _is_stock(type(stock)):
-        warn(f"The loaded {type(stock).__name__} is a custom class, so it stays uncompressed.")
-        return stock
-    options = vars(earlier._store.options)
-    # As in SB3, the loaded buffer decides the kind. Only a kind that SB3 lacks is carried over.
-    name = type(earlier).__name__
-    is_drop_in = type(earlier).__module__ in _OUR_MODULES and name != "PrioritizedReplayBuffer"
-    if is_drop_in and not (earlier._is_dict and earlier.n_steps > 1):
-        return _our_class(type(stock).__name__).from_sb3(stock, **options)
-    arguments = earlier._arguments()
-    del arguments["optimize_memory_usage"]  # That describes how `stock` holds its observations.
-    return type(earlier).from_sb3(stock, **arguments, **options)
+def _sb3_can_optimize(model: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether plain SB3 would load this model with `optimize_memory_usage`."""
+    is_one_step = model.replay_buffer_class not in (None, buffers.NStepReplayBuffer)
+    is_dict = isinstance(model.observation_space, spaces.Dict)
+    return is_one_step and not is_dict and not kwargs.get("handle_timeout_termination", True)
 
 
 def _require_compressed(model: Any, buffer: Any) -> None:
@@ -214,15 +177,6 @@ def _require_compressed(model: Any, buffer: Any) -> None:
             f"{type(model).__name__} makes its own {type(buffer).__name__}, which compressed() "
             "cannot replace"
         )
-
-
-def _is_stock(buffer_class: Any) -> bool:
-    return getattr(buffer_class, "__module__", "").partition(".")[0] in _SB3_PACKAGES
-
-
-def _our_class(name: str) -> Any:
-    is_contrib = name.startswith(("Maskable", "Recurrent"))
-    return getattr(import_module(_OUR_MODULES[is_contrib]), name)
 
 
 def _is_from_contrib(algorithm: type, name: str) -> bool:
