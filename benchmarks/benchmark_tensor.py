@@ -1,4 +1,4 @@
-"""TensorBuffer's speed beside the SB3 front's, and saving and loading beside a copy of the file.
+"""TensorBuffer's speed beside the SB3 class's, and saving and loading beside a copy of the file.
 
 python benchmarks/benchmark_tensor.py [--json PATH]
 """
@@ -35,7 +35,7 @@ def as_batch(obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, _: An
     return {"obs": obs, "next_obs": next_obs, "action": action, "reward": reward, "done": done}
 
 
-def time_fronts(name: str) -> dict[str, dict[str, float]]:
+def time_classes(name: str) -> dict[str, dict[str, float]]:
     env, steps = workload(name)
     replay = ReplayBuffer(TIMED_CAPACITY, env.observation_space, env.action_space, "cpu", N_ENVS)
     tensors = TensorBuffer(TIMED_CAPACITY, streams=N_ENVS, seed=0)
@@ -43,9 +43,9 @@ def time_fronts(name: str) -> dict[str, dict[str, float]]:
     for step, transition in enumerate(transitions(env, steps)):
         calls = partial(replay.add, *transition), partial(tensors.extend, as_batch(*transition))
         # Whoever goes second finds the observations in the cache.
-        for front, call in list(zip(adds, calls, strict=True))[:: 1 if step % 2 else -1]:
-            adds[front].append(microseconds(call))
-    results = {"add": {front: mean(times[steps // 2 :]) for front, times in adds.items()}}
+        for cls, call in list(zip(adds, calls, strict=True))[:: 1 if step % 2 else -1]:
+            adds[cls].append(microseconds(call))
+    results = {"add": {cls: mean(times[steps // 2 :]) for cls, times in adds.items()}}
     for size, rounds in (32, 1000), (256, 200):
         samples = partial(replay.sample, size), partial(tensors.sample, size)
         results[f"sample({size})"] = take_turns(dict(zip(adds, samples, strict=True)), rounds)
@@ -115,10 +115,10 @@ def extra_megabytes(path: Path) -> dict[str, float]:
 def main() -> None:
     args = argument_parser(__doc__).parse_args()
     steady_timing()
-    results: dict[str, Any] = {"fronts": {}, "files": {}}
+    results: dict[str, Any] = {"classes": {}, "files": {}}
     for name in ("MsPacman", "Pong", "HalfCheetah"):
-        results["fronts"][name] = time_fronts(name)
-        for call, times in results["fronts"][name].items():
+        results["classes"][name] = time_classes(name)
+        for call, times in results["classes"][name].items():
             replay, tensors = times.values()
             print(
                 f"{name:12}{call:12} TensorBuffer {tensors:7.1f} us, ReplayBuffer {replay:7.1f} us:"

@@ -47,8 +47,8 @@ def returns_and_goals(results: Results) -> str:
     return markdown(["Buffer", *speeds, "Bytes a transition", "In `ReplayBuffer`"], rows)
 
 
-def fronts(results: Results) -> str:
-    workloads = results["tensor"]["fronts"]
+def classes(results: Results) -> str:
+    workloads = results["tensor"]["classes"]
     rows = [
         [name, *(f"{t['TensorBuffer'] / t['ReplayBuffer']:.2f}" for t in calls.values())]
         for name, calls in workloads.items()

@@ -42,18 +42,12 @@ class _Checked(NamedTuple):
 
 
 def dump(
-    store: Store,
-    columns: Mapping[Any, Column],
-    for_file: bool = False,
-    rows: int | None = None,
-    *,
-    end: int | None = None,
+    store: Store, columns: Mapping[Any, Column], for_file: bool = False, end: int | None = None
 ) -> dict[str, Any]:
     """A snapshot that later writes do not change.
 
     `for_file` copies nothing instead, so the state must be written before the lock is released.
     `end` is a row from which nothing can have been written, and spares a search of the rest.
-    `rows`, the number that hold items, spares nothing: SB3's arrays can be written to anywhere.
     """
     labels: dict[Field, str] = {}
     for field in by_stored_field(list(columns.values())):
@@ -214,8 +208,8 @@ def _dump_column(
     return state | {"rows": array[:rows].copy(), "length": len(array)}
 
 
-def padded(array: Array, rows: int | None = None) -> Padded:
-    """An array for a file, without its unused capacity. `rows` is as for `dump`."""
+def padded(array: Array) -> Padded:
+    """An array for a file, without its unused capacity."""
     return Padded(array, _rows_in_use(array))
 
 

@@ -216,7 +216,7 @@ def _dump_array(array: Any, buffer: Any) -> Any:
     if any(np.may_share_memory(array, column) for column in plain):
         raise _UnsavableError("a view of another column")
     if array.shape[:1] == (buffer.buffer_size,):
-        return snapshot.padded(array, buffer._rows_written())
+        return snapshot.padded(array)
     return array
 
 

@@ -98,7 +98,7 @@ class CompressedBuffer(StoreOwner, BaseBuffer):
         with self._store.lock:
             left_out = {*self._DERIVED, *self._OBSERVATIONS, *self._SMALL}
             kept = {k: v for k, v in attributes_of(self).items() if k not in left_out}
-            state = snapshot.dump(self._store, self._columns(), rows=self._rows_written())
+            state = snapshot.dump(self._store, self._columns())
             return state | {"attributes": _copy_arrays(kept)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -121,15 +121,11 @@ class CompressedBuffer(StoreOwner, BaseBuffer):
         """Gives a buffer that was just unpickled other options, with the same codec."""
         self._store.set_budget(options.max_bytes)
         if self._store.options != (in_memory := replace(options, directory=None)):
-            state = snapshot.dump(self._store, self._columns(), rows=self._rows_written())
+            state = snapshot.dump(self._store, self._columns())
             self._store, columns = snapshot.load(state, self._IN_EPOCHS, in_memory)
             self._set_columns(columns)
         if options.directory is not None:
             self._store.move_to_directory(str(options.directory))
-
-    def _rows_written(self) -> int | None:
-        """How many rows hold items, or None if all do."""
-        return None if self.full else max(int(self.pos), 0)
 
     def _check_columns(self) -> None:
         """Raises unless each unpickled column is there, and fits the spaces and the capacity."""

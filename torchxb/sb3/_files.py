@@ -47,7 +47,7 @@ class SavedBuffer(CompressedBuffer):
         """
         with self._store.lock:
             columns = self._saved_columns()
-            state = snapshot.dump(self._store, columns, True, self._rows_written()) | {
+            state = snapshot.dump(self._store, columns, for_file=True) | {
                 "kind": self._KIND,
                 "buffer_size": int(self.buffer_size),
                 "n_envs": int(self.n_envs),

@@ -1,4 +1,4 @@
-"""Each front gives on a device what it gives on the CPU."""
+"""Each buffer class gives on a device what it gives on the CPU."""
 
 import pickle
 from copy import deepcopy
