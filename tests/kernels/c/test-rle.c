@@ -55,7 +55,7 @@ static void check_emitting(const Isa *isa, const uint8_t *frame, const uint8_t *
         uint8_t *outs[] = {exactly(offset + length + SLACK), exactly(offset + length + SLACK)};
         uint8_t *base = with_slack(key, length);
         Record record = record_of(tiles, 1);
-        txb_rle_emit(isa, outs[0] + offset, outs[1] + offset, base, &record, length, streaming);
+        txb_rle_emit(&(Workspace){.isa = isa}, outs[0] + offset, outs[1] + offset, base, &record, length, streaming);
         if (streaming) isa->fence();
         CHECK(memcmp(base, key, length) == 0);
         for (int o = 0; o < 2; o++) {

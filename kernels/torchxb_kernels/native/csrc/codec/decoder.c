@@ -34,7 +34,7 @@ static void write_frame(Decoder *d, uint64_t at, uint64_t later, size_t length, 
         if (!txb_base_frame(&d->cache, &record, length)) return;
         uint8_t *base = txb_own_frame(&d->cache, record.base_at, length);
         if (base) {
-            txb_kinds[record.kind].emit(d->isa, out, second_out, base, &record, length, d->is_streaming);
+            txb_kinds[record.kind].emit(&d->cache.workspace, out, second_out, base, &record, length, d->is_streaming);
             return;
         }
     }
@@ -58,6 +58,13 @@ static int follows(const Stack *later, const Stack *earlier) {
            memcmp(later->at, earlier->at + 1, shared * sizeof *later->at) == 0;
 }
 
+/* See Note [Prefetching the output]. */
+static void aim_at_next_item(Decoder *d, uint8_t *const *outs) {
+    const uintptr_t first = (uintptr_t)outs[0], last = (uintptr_t)outs[d->batch->columns - 1];
+    const size_t bytes = d->field->item_bytes;
+    d->cache.workspace.ahead = (OutputPrefetch){first + bytes, first + 2 * bytes, last - first};
+}
+
 static int decode_item(Decoder *d, size_t item) {
     const Batch *batch = d->batch;
     Stack stacks[MAX_COLUMNS], next;
@@ -66,6 +73,7 @@ static int decode_item(Decoder *d, size_t item) {
         if (!read_stack(d->field, batch->refs[c][item], &stacks[c])) return TXB_CORRUPT;
         outs[c] = batch->outs[c] + item * d->field->item_bytes;
     }
+    if (!d->is_streaming && item + 1 < batch->items) aim_at_next_item(d, outs);
     /* The frames that an observation shares with the next one are written to both outputs at once. */
     int shares_frames = batch->columns == 2 && follows(&stacks[1], &stacks[0]);
     begin_item(&d->cache, d->is_in_sequence);

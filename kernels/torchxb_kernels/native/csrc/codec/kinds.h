@@ -25,6 +25,7 @@ typedef struct {
     Expand expand; /* null on a thread that must not call Python */
     void *context;
     void *zstd; /* libzstd's decoder, which the first zstd record creates */
+    OutputPrefetch ahead;
 } Workspace;
 
 void txb_close_workspace(Workspace *workspace);
@@ -51,7 +52,7 @@ typedef struct {
     int (*check)(Workspace *workspace, const Record *record, size_t length);
     /* Optional, for a kind with a base: decodes straight to an output, and to `second_out` unless that
      * is null. Neither has slack. It may change `base`, but restores it before it returns. */
-    void (*emit)(const Isa *isa, uint8_t *out, uint8_t *second_out, uint8_t *base, const Record *record,
+    void (*emit)(Workspace *workspace, uint8_t *out, uint8_t *second_out, uint8_t *base, const Record *record,
                  size_t length, int streaming);
 } KindInfo;
 

@@ -33,19 +33,20 @@ int txb_rle_decode(Workspace *workspace, uint8_t *frame, const uint8_t *base, co
     for (size_t at = 0; at < length; at += TILE_BYTES) {
         size_t n = smaller(TILE_BYTES, length - at);
         Tile tile = open_tile(tiles, n);
-        (base ? workspace->isa->patch : workspace->isa->fill_runs)(frame + at, &tile, n);
+        (base ? workspace->isa->patch : workspace->isa->fill_runs)(frame + at, &tile, n, &workspace->ahead);
         tiles = tile.end;
     }
     return 0;
 }
 
-void txb_rle_emit(const Isa *isa, uint8_t *out, uint8_t *second_out, uint8_t *base, const Record *record,
+void txb_rle_emit(Workspace *workspace, uint8_t *out, uint8_t *second_out, uint8_t *base, const Record *record,
                   size_t length, int streaming) {
     const uint8_t *tiles = record->payload;
     for (size_t at = 0; at < length; at += TILE_BYTES) {
         size_t n = smaller(TILE_BYTES, length - at);
         Tile tile = open_tile(tiles, n);
-        isa->emit(out + at, second_out ? second_out + at : NULL, base + at, &tile, n, streaming);
+        workspace->isa->emit(out + at, second_out ? second_out + at : NULL, base + at, &tile, n, streaming,
+                             &workspace->ahead);
         tiles = tile.end;
     }
 }

@@ -12,7 +12,7 @@ size_t txb_rle_encode(const Isa *isa, uint8_t *out, size_t limit, const uint8_t 
 /* The functions of kinds.h, for a key and for a delta. */
 int txb_rle_decode(Workspace *workspace, uint8_t *frame, const uint8_t *base, const Record *record, size_t length);
 int txb_rle_check(Workspace *workspace, const Record *record, size_t length);
-void txb_rle_emit(const Isa *isa, uint8_t *out, uint8_t *second_out, uint8_t *base, const Record *record,
+void txb_rle_emit(Workspace *workspace, uint8_t *out, uint8_t *second_out, uint8_t *base, const Record *record,
                   size_t length, int streaming);
 
 #endif

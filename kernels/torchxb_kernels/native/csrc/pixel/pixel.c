@@ -27,7 +27,8 @@ int txb_pixel_decode(Workspace *workspace, uint8_t *frame, const uint8_t *base, 
     for (TilePlace place = first_tile(read_image(record->payload)); place.start < length; next_tile(&place)) {
         size_t size = load16(at);
         at += TILE_SIZE_BYTES;
-        if (size || !base) workspace->isa->pixel->decode_tile(frame, size ? at : black, size, &place, base == NULL);
+        if (size || !base)
+            workspace->isa->pixel->decode_tile(frame, size ? at : black, size, &place, !base, &workspace->ahead);
         at += size;
     }
     return 0;

@@ -6,7 +6,8 @@
 
 #define TARGET USES("avx512f,avx512bw,avx512vl,avx512vbmi,avx512vbmi2,avx512bitalg,bmi,bmi2,popcnt")
 
-/* Compress and expand work on registers throughout: their memory forms are slow on AMD. */
+/* Compress and expand work on registers throughout: their memory forms are slow on AMD.
+ * The rle loops do not prefetch the output, since `emit` hides its decoding behind its writes. */
 
 TARGET ALWAYS_INLINE size_t count_bits(uint64_t bits) { return (size_t)_mm_popcnt_u64(bits); }
 
@@ -58,7 +59,8 @@ TARGET ALWAYS_INLINE void unfold_marks(uint64_t *marks, const Tile *tile, size_t
     }
 }
 
-TARGET static void fill_runs(uint8_t *frame, const Tile *tile, size_t length) {
+TARGET static void fill_runs(uint8_t *frame, const Tile *tile, size_t length, OutputPrefetch *ahead) {
+    (void)ahead;
     uint64_t marks[TILE_BYTES / 64];
     unfold_marks(marks, tile, length);
     const uint64_t ones = 0x0101010101010101;
@@ -81,7 +83,8 @@ TARGET static void fill_runs(uint8_t *frame, const Tile *tile, size_t length) {
     }
 }
 
-TARGET static void patch(uint8_t *frame, const Tile *tile, size_t length) {
+TARGET static void patch(uint8_t *frame, const Tile *tile, size_t length, OutputPrefetch *ahead) {
+    (void)ahead;
     uint64_t marks[TILE_BYTES / 64];
     unfold_marks(marks, tile, length);
     const uint8_t *literals = tile->literals;
@@ -140,7 +143,8 @@ TARGET static void emit_one(uint8_t *stack, const uint8_t *key, const Tile *tile
 }
 
 TARGET static void emit(uint8_t *stack, uint8_t *second_stack, uint8_t *key, const Tile *tile, size_t length,
-                        int streaming) {
+                        int streaming, OutputPrefetch *ahead) {
+    (void)ahead;
     emit_one(stack, key, tile, length, streaming);
     if (second_stack) emit_one(second_stack, key, tile, length, streaming);
 }

@@ -5,6 +5,7 @@
 #include "compiler.h"
 #include "format.h"
 #include "pixel/tiles.h"
+#include "simd/output-prefetch.h"
 
 /* A tile's masks and literals while it is being encoded. */
 typedef struct {
@@ -22,7 +23,8 @@ typedef struct {
     size_t (*encode_tile)(uint8_t *out, size_t limit, const uint8_t *frame, const uint8_t *base,
                           const TilePlace *place);
     /* Decodes a valid tile whose size is not 0: a key's, or a delta's over a copy of its base. */
-    void (*decode_tile)(uint8_t *frame, const uint8_t *tile, size_t size, const TilePlace *place, int is_key);
+    void (*decode_tile)(uint8_t *frame, const uint8_t *tile, size_t size, const TilePlace *place, int is_key,
+                        OutputPrefetch *ahead);
 } PixelLoops;
 
 /* These functions may read SLACK bytes past a tile, a frame or a record, and may write as many past
@@ -33,9 +35,9 @@ typedef struct {
     void (*mark)(TileParts *parts, const uint8_t *frame, const uint8_t *base, size_t length,
                  uint64_t forced);
     /* Decodes a key tile: each literal fills up to the next mark. */
-    void (*fill_runs)(uint8_t *frame, const Tile *tile, size_t length);
+    void (*fill_runs)(uint8_t *frame, const Tile *tile, size_t length, OutputPrefetch *ahead);
     /* Writes a delta tile's literals over its key. */
-    void (*patch)(uint8_t *frame, const Tile *tile, size_t length);
+    void (*patch)(uint8_t *frame, const Tile *tile, size_t length, OutputPrefetch *ahead);
     /* Counts the bytes that differ, in whole blocks of 64 only. It may stop once it reaches `enough`. */
     size_t (*count_differing)(const uint8_t *a, const uint8_t *b, size_t length, size_t enough);
     /* Whether two stacks agree wherever the repeating `mask` is set. */
@@ -55,7 +57,7 @@ typedef struct {
     /* Writes a key with a delta tile over it to a stack, and to `second_stack` unless that is null.
      * It may change the key, but restores it. `streaming` needs `stream`. */
     void (*emit)(uint8_t *stack, uint8_t *second_stack, uint8_t *key, const Tile *tile, size_t length,
-                 int streaming);
+                 int streaming, OutputPrefetch *ahead);
     const PixelLoops *pixel;
 } Isa;
 

@@ -76,7 +76,7 @@ TARGET ALWAYS_INLINE void put_rows(uint8_t *at, size_t plane_stride, const Row *
 /* In both forms, a key visits every block and predicts each row by the last. A delta visits only the
  * marked blocks, and predicts a row by what is there already. */
 TARGET ALWAYS_INLINE void decode_residuals(Planes out, const uint8_t *tile, size_t rows, size_t columns,
-                                           size_t channels, int is_key) {
+                                           size_t channels, int is_key, OutputPrefetch *ahead) {
     const uint64_t marked = marked_blocks(tile + RESIDUAL_HEADER, rows);
     const uint8_t *widths = tile + RESIDUAL_HEADER + tile_mask_bytes(rows);
     const uint8_t *packed = widths + 4 * channels * tile[1];
@@ -86,6 +86,7 @@ TARGET ALWAYS_INLINE void decode_residuals(Planes out, const uint8_t *tile, size
     uint8_t *at = out.pixels;
     for (uint64_t left = is_key ? ~(uint64_t)0 >> (64 - (rows + 1) / 2) : marked; left; left &= left - 1) {
         const size_t block = lowest_bit(left);
+        if (ahead) prefetch_output(ahead, 2);
         Row residuals[2][MAX_CHANNELS];
         if (marked >> block & 1) {
             UNROLLED for (size_t i = 0; i < 2 * channels; i++, widths += 2) {
@@ -135,7 +136,7 @@ TARGET ALWAYS_INLINE void unfold_marks(uint8_t *marks, const PaletteTile *tile, 
 }
 
 TARGET ALWAYS_INLINE void decode_palette(Planes out, const uint8_t *bytes, size_t size, size_t rows,
-                                         size_t columns, size_t channels, int is_key) {
+                                         size_t columns, size_t channels, int is_key, OutputPrefetch *ahead) {
     const PaletteTile tile = open_palette(bytes, rows, channels);
     const uint64_t marked = marked_blocks(tile.block_mask, rows);
     uint8_t marks[TILE_ROWS * 4], literals[MAX_CHANNELS * LITERAL_STRIDE];
@@ -152,6 +153,7 @@ TARGET ALWAYS_INLINE void decode_palette(Planes out, const uint8_t *bytes, size_
         size_t y = 2 * lowest_bit(left);
         const size_t end = is_key ? rows : smaller(y + 2, rows);
         for (uint8_t *at = out.pixels + y * out.row_stride; y < end; y++, at += out.row_stride) {
+            if (ahead && y % 2 == 0) prefetch_output(ahead, 2);
             const Spread spread = find_spread(marks + 4 * y);
             UNROLLED for (size_t c = 0; c < channels; c++) {
                 Row predicted = is_key ? pixels[c] : load_row(at + c * out.plane_stride);
@@ -164,7 +166,7 @@ TARGET ALWAYS_INLINE void decode_palette(Planes out, const uint8_t *bytes, size_
 }
 
 TARGET ALWAYS_INLINE void decode_tile_as(uint8_t *frame, const uint8_t *tile, size_t size, const TilePlace *place,
-                                         int is_key, size_t channels) {
+                                         int is_key, OutputPrefetch *ahead, size_t channels) {
     const Image *image = &place->image;
     const int is_interleaved = channels > 1 && image->interleaved;
     const uint8_t *block_mask = tile + (*tile == RESIDUAL ? RESIDUAL_HEADER : PALETTE_HEADER);
@@ -174,10 +176,10 @@ TARGET ALWAYS_INLINE void decode_tile_as(uint8_t *frame, const uint8_t *tile, si
     Planes out = {frame + place->start, image->width, image->height * image->width};
     if (is_interleaved) out = (Planes){planes, TILE_COLUMNS, TILE_PIXELS};
     if (is_interleaved && !is_key) split_channels(planes, frame, place, written, channels);
-    if (*tile == RESIDUAL && is_key) decode_residuals(out, tile, rows, columns, channels, 1);
-    else if (*tile == RESIDUAL) decode_residuals(out, tile, rows, columns, channels, 0);
-    else if (is_key) decode_palette(out, tile, size, rows, columns, channels, 1);
-    else decode_palette(out, tile, size, rows, columns, channels, 0);
+    if (*tile == RESIDUAL && is_key) decode_residuals(out, tile, rows, columns, channels, 1, ahead);
+    else if (*tile == RESIDUAL) decode_residuals(out, tile, rows, columns, channels, 0, ahead);
+    else if (is_key) decode_palette(out, tile, size, rows, columns, channels, 1, ahead);
+    else decode_palette(out, tile, size, rows, columns, channels, 0, ahead);
     if (is_interleaved) merge_channels(frame, planes, place, written, channels);
 }
 
@@ -191,6 +193,10 @@ TARGET ALWAYS_INLINE void decode_tile_as(uint8_t *frame, const uint8_t *tile, si
      : count == 3 ? function(__VA_ARGS__, 3) : function(__VA_ARGS__, 4))
 #endif
 
-TARGET static void decode_tile(uint8_t *frame, const uint8_t *tile, size_t size, const TilePlace *place, int is_key) {
-    WITH_CHANNELS(place->image.channels, decode_tile_as, frame, tile, size, place, is_key);
+TARGET static void decode_tile(uint8_t *frame, const uint8_t *tile, size_t size, const TilePlace *place, int is_key,
+                               OutputPrefetch *ahead) {
+    const size_t channels = place->image.channels;
+    /* With nothing to prefetch, loops that are compiled without it are up to 5% quicker. */
+    if (ahead->at < ahead->end) WITH_CHANNELS(channels, decode_tile_as, frame, tile, size, place, is_key, ahead);
+    else WITH_CHANNELS(channels, decode_tile_as, frame, tile, size, place, is_key, NULL);
 }

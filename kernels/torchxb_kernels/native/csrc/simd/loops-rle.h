@@ -57,7 +57,7 @@ TARGET static void mark(TileParts *parts, const uint8_t *frame, const uint8_t *b
     parts->bytes = (size_t)(literals - parts->literals);
 }
 
-TARGET static void fill_runs(uint8_t *frame, const Tile *tile, size_t length) {
+TARGET static void fill_runs(uint8_t *frame, const Tile *tile, size_t length, OutputPrefetch *ahead) {
     /* Unfolding all the masks first lets the stores land before they are read again. */
     uint8_t masks[TILE_BYTES / 64][8];
     const uint8_t *group_masks = tile->group_masks, *byte_masks = tile->byte_masks;
@@ -67,13 +67,16 @@ TARGET static void fill_runs(uint8_t *frame, const Tile *tile, size_t length) {
         byte_masks += txb_masks.count[group_masks[i]];
     }
     const uint8_t *run = tile->literals - 1, *next = masks[0];
+    OutputPrefetch in_registers = *ahead;
     for (size_t first = 0; 64 * first < length; first += 64) {
         uint64_t marked = block_marks(tile, first, length);
         for (size_t b = first; b < first + 64 && 64 * b < length; b++, marked >>= 1) {
             if (marked & 1) run = runs64(frame + 64 * b, run, next), next += 8;
             else fill64(frame + 64 * b, *run);
+            prefetch_output(&in_registers, 1);
         }
     }
+    ahead->at = in_registers.at;
 }
 
 /* Appends `first` plus the number of each set bit, and writes up to eight entries in all. */
@@ -93,29 +96,32 @@ TARGET ALWAYS_INLINE size_t list_groups(uint16_t *groups, const Tile *tile, size
 }
 
 TARGET ALWAYS_INLINE void patch_groups(uint8_t *frame, const uint16_t *groups, size_t count, const Tile *tile,
-                                       uint64_t *replaced) {
+                                       uint64_t *replaced, OutputPrefetch *ahead) {
     const uint8_t *byte_masks = tile->byte_masks, *literals = tile->literals;
+    OutputPrefetch in_registers = *ahead;
     for (size_t i = 0; i < count; i++) {
         uint8_t *group = frame + 8 * (size_t)groups[i];
         size_t mask = byte_masks[i];
+        prefetch_output(&in_registers, 1);
         if (replaced) replaced[i] = load64(group);
         patch8(group, literals, mask);
         literals += txb_masks.count[mask];
     }
+    ahead->at = in_registers.at;
 }
 
-TARGET static void patch(uint8_t *frame, const Tile *tile, size_t length) {
+TARGET static void patch(uint8_t *frame, const Tile *tile, size_t length, OutputPrefetch *ahead) {
     uint16_t groups[TILE_BYTES / 8 + 8];
-    patch_groups(frame, groups, list_groups(groups, tile, length), tile, NULL);
+    patch_groups(frame, groups, list_groups(groups, tile, length), tile, NULL, ahead);
 }
 
 /* Patching the key and restoring it afterwards is quicker than patching a copy. */
 TARGET static void emit(uint8_t *stack, uint8_t *second_stack, uint8_t *key, const Tile *tile, size_t length,
-                        int streaming) {
+                        int streaming, OutputPrefetch *ahead) {
     uint16_t groups[TILE_BYTES / 8 + 8];
     uint64_t replaced[TILE_BYTES / 8];
     const size_t count = list_groups(groups, tile, length);
-    patch_groups(key, groups, count, tile, replaced);
+    patch_groups(key, groups, count, tile, replaced, ahead);
     copy_out(stack, key, length, streaming);
     if (second_stack) copy_out(second_stack, key, length, streaming);
     for (size_t i = 0; i < count; i++) store64(key + 8 * (size_t)groups[i], replaced[i]);
