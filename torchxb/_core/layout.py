@@ -46,6 +46,11 @@ class LayoutFinder:
             self._adds_apart += 1
             self.is_unsure |= self._adds_apart > _MOST_ADDS_BETWEEN_SEARCHES // 4
 
+    def suggest(self, layout: Layout) -> None:
+        """Takes a stored item's layout, if a search could have found it: a file may hold any."""
+        if layout in self._candidates:
+            self.layout = layout
+
     def forget_misses(self) -> None:
         """Searches at the next add, and as often as at the start."""
         self._misses, self._search_at, self.is_unsure = 0, 0, True
