@@ -125,7 +125,7 @@ class Field(FieldReader):
         the keys of any `earlier` items: see Note [Resuming a stream].
         """
         if earlier and self._encoder is None and (newest := int(earlier[-1].max())):
-            self._finder.suggest(layout_of(self.table, newest))
+            self._finder.suggest(layout_of(read_stack(self.table, newest)))
         few, self._has_uncommitted_block = self._few, True
         if len(streams) <= few:
             return self._encode_run(arrays, streams, self.pages.head, earlier)

@@ -16,7 +16,7 @@ from torchxb_kernels.format import IMAGE_HEADER, KINDS
 from torchxb_kernels.interface import EncoderConfig, Layout, Refs, Rows, StoredKey
 from torchxb_kernels.page_table import PageTable
 from torchxb_kernels.reference.kinds import decode_record
-from torchxb_kernels.reference.records import read_chain, read_stack
+from torchxb_kernels.reference.records import Stack, read_chain, read_stack
 
 
 def last_turn(column: Refs, at: Rows, streams: int) -> Refs:
@@ -29,8 +29,7 @@ def last_turn(column: Refs, at: Rows, streams: int) -> Refs:
     return column.reshape(-1)[np.arange(first - streams, first) % column.size]
 
 
-def layout_of(table: PageTable, ref: int) -> Layout:
-    stack = read_stack(table, ref)
+def layout_of(stack: Stack) -> Layout:
     return Layout(len(stack.records), stack.axis)
 
 
@@ -49,7 +48,7 @@ def stored_keys(
 def _key_of(table: PageTable, config: EncoderConfig, stream: int, ref: int) -> StoredKey | None:
     """The key under an item's newest frame, if a delta of this encoder's may link to it."""
     stack = read_stack(table, ref)
-    if not stack.records[-1] or layout_of(table, ref) != config.layout:
+    if not stack.records[-1] or layout_of(stack) != config.layout:
         return None
     chain = [*read_chain(table, stack.records[-1], stack.frame_bytes).items()]
     needs, first = chain[-1]

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
-from types import MemberDescriptorType
-from typing import Any, Self, TypeVar, Unpack, cast
+from typing import Any, Self, TypeVar, Unpack
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from torchxb._core.errors import warn
+from torchxb._core.attributes import assign, attributes_of, warn_of_lost
 from torchxb._core.options import Backend, Directory, Options, OptionValues, Storage
 from torchxb._core.stats import Stats
 from torchxb._core.values import whole_number
@@ -439,7 +438,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
             )
             copy._ring.random = ring.random.copy() if seed is None else RandomSource(seed)
             copy_newest(ring, copy._ring, boundary)
-        warn_of_lost_attributes("converted", self, copy)
+        warn_of_lost("converted", type(self), own_attributes(self), own_attributes(copy))
         return copy
 
     @classmethod
@@ -501,7 +500,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         """
         with self._ring.lock:
             self._ring.save(path)
-        warn_of_lost_attributes("save", self)
+        warn_of_lost("save", type(self), own_attributes(self), kept={})
 
     @classmethod
     def load(
@@ -528,16 +527,13 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
 
     def __getstate__(self) -> dict[str, Any]:
         with self._ring.lock:
-            own = {"device": str(self._ring.table.device), "attributes": _own_attributes(self)}
+            own = {"device": str(self._ring.table.device), "attributes": own_attributes(self)}
             return self._ring.state(False) | own
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._attach(Ring.from_state(state, state["device"]))
         for name, value in state["attributes"].items():
-            if isinstance(slot := getattr(type(self), name, None), MemberDescriptorType):
-                slot.__set__(self, value)
-            else:
-                vars(self)[name] = value
+            assign(self, name, value)
 
 
 _Buffer = TypeVar("_Buffer", bound=TensorBuffer)
@@ -555,28 +551,6 @@ def buffer_on(ring: Ring, cls: type[_Buffer]) -> _Buffer:
     return buffer
 
 
-def warn_of_lost_attributes(call: str, buffer: TensorBuffer, copy: object = None) -> None:
-    """Names the attributes that a file lacks, or that `copy` does not plainly have as well."""
-    kept = {} if copy is None else _own_attributes(copy)
-    lost = sorted(
-        name
-        for name, value in _own_attributes(buffer).items()
-        if name not in kept or not _is_plainly_equal(value, kept[name])
-    )
-    if lost:
-        warn(
-            f"{call}() does not keep the attributes {lost} of this {type(buffer).__name__}. "
-            "Carry them over yourself, store them as fields of the items, or use pickle."
-        )
-
-
-def _own_attributes(buffer: object) -> dict[str, Any]:
-    """What a subclass or a user has set, in the instance's dict or in slots."""
-    in_dict, in_slots = cast(tuple[Any, Any], object.__getstate__(buffer))
-    own = {**(in_dict or {}), **in_slots}
-    return {name: value for name, value in own.items() if name not in TensorBuffer.__slots__}
-
-
-def _is_plainly_equal(one: object, other: object) -> bool:
-    plain = int, float, str
-    return one is other or (isinstance(one, plain) and isinstance(other, plain) and one == other)
+def own_attributes(buffer: TensorBuffer) -> dict[str, Any]:
+    """What a subclass or a user has set on a buffer."""
+    return {n: v for n, v in attributes_of(buffer).items() if n not in TensorBuffer.__slots__}

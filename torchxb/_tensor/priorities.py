@@ -6,11 +6,12 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from torchxb._core.attributes import warn_of_lost
 from torchxb._core.errors import FormatError
 from torchxb._core.values import whole_number
 from torchxb._io.archive import refusing_damage
 from torchxb._io.mapped import send_by_path
-from torchxb._tensor.buffer import TensorBuffer, buffer_on, ring_of, warn_of_lost_attributes
+from torchxb._tensor.buffer import TensorBuffer, buffer_on, own_attributes, ring_of
 from torchxb._tensor.fields import Fields
 from torchxb._tensor.ids import as_ids, require_issued
 from torchxb._tensor.masses import Masses, exponent
@@ -121,7 +122,7 @@ class PrioritizedSampler:
         ring = ring_of(self._buffer)
         with ring.lock:
             ring.save(path, extras={"priorities": self._state()})
-        warn_of_lost_attributes("save", self._buffer)
+        warn_of_lost("save", type(self._buffer), own_attributes(self._buffer), kept={})
 
     @classmethod
     def load(

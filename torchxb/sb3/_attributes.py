@@ -10,18 +10,18 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from copy import deepcopy
-from types import MemberDescriptorType, NoneType
+from types import NoneType
 from typing import Any
 
 import numpy as np
 import torch
 
+from torchxb._core.attributes import assign, attributes_of
 from torchxb._core.errors import warn
 from torchxb._io import archive, snapshot
 from torchxb.sb3._steps import (
     ARRAY_TYPES,
     STATELESS_TYPES,
-    attributes_of,
     has_column,
     lengths,
     may_have_steps,
@@ -38,14 +38,6 @@ def own(buffer: Any, bare: Any) -> dict[str, Any]:
     """The attributes of `buffer` that `bare`, an instance of torchxb's own class, lacks."""
     attributes = attributes_of(buffer).items()
     return {n: v for n, v in attributes if not hasattr(bare, n) and n not in bare._DERIVED}
-
-
-def assign(buffer: Any, name: str, value: Any) -> None:
-    """Sets what `attributes_of` reads, without calling a subclass's property or `__setattr__`."""
-    if isinstance(slot := getattr(type(buffer), name, None), MemberDescriptorType):
-        slot.__set__(buffer, value)
-    else:
-        vars(buffer)[name] = value
 
 
 def dump(buffer: Any, attributes: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,13 +8,15 @@ import logging
 from collections import deque
 from collections.abc import Iterator, Sized
 from itertools import islice
-from types import MemberDescriptorType, ModuleType
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.buffers import BaseBuffer
+
+from torchxb._core.attributes import attributes_of
 
 ARRAY_TYPES = np.ndarray, torch.Tensor
 STATELESS_TYPES = type, np.dtype, torch.dtype, torch.device, spaces.Space
@@ -58,11 +60,3 @@ def _parts(value: Any, depth: int = 3) -> Iterator[Any]:
         members = value if isinstance(value, (dict, list, tuple, deque)) else attributes_of(value)
         for member in islice(members.values() if isinstance(members, dict) else members, 100):
             yield from _parts(member, depth - 1)
-
-
-def attributes_of(owner: Any) -> dict[str, Any]:
-    """Like `vars`, with the attributes in `__slots__` too."""
-    classes = (vars(cls) for cls in type(owner).__mro__ if "__slots__" in vars(cls))
-    slots = (n for cls in classes for n, v in cls.items() if isinstance(v, MemberDescriptorType))
-    in_slots = {name: getattr(owner, name) for name in slots if hasattr(owner, name)}
-    return {**getattr(owner, "__dict__", {}), **in_slots}

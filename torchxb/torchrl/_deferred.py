@@ -140,7 +140,7 @@ class DeferredTensor(torch.Tensor):
             "a compressed tensor of a CompressedStorage has no memory: clone() it first"
         )
 
-    # These would hand out, move or change that memory.
+    # These hand out, move or change a tensor's memory, so here they would crash.
     data_ptr = const_data_ptr = untyped_storage = share_memory_ = apply_ = _refuse
 
     def is_shared(self) -> bool:
