@@ -12,7 +12,7 @@ from torchxb import TensorBuffer
 from torchxb._core.compaction import Compaction
 from torchxb._core.field import Field
 from torchxb._core.options import Options
-from torchxb._tensor.schema import Schema
+from torchxb._table.schema import Schema
 from torchxb.sb3 import ReplayBuffer
 from toys import image_space, noise, sprite_stacks
 from twins import ACTIONS, replay_step
@@ -211,7 +211,7 @@ OVERSIZED = {
 @pytest.mark.parametrize("item", OVERSIZED.values(), ids=OVERSIZED)
 def test_an_item_over_the_size_limit_is_refused_before_it_is_converted(item):
     message = "'x' takes 268,435,464 bytes, and the most is 268,435,456"
-    with mock.patch("torchxb._tensor.schema.as_array", side_effect=AssertionError):
+    with mock.patch("torchxb._table.schema.as_array", side_effect=AssertionError):
         with pytest.raises(ValueError, match=message):
             TensorBuffer(1).add({"n": [1], "x": item})
         with pytest.raises(ValueError, match=message):

@@ -15,6 +15,8 @@ LAYERS = [
     ["torchxb._delivery"],
     ["torchxb._store"],
     ["torchxb._io"],
+    ["torchxb._table"],
+    ["torchxb._sampling", "torchxb._datasets"],
     ["torchxb._tensor"],
     ["torchxb"],  # The package's own __init__.py.
     ["torchxb.sb3", "torchxb.ray", "torchxb.torchrl"],

@@ -13,7 +13,7 @@ from frequencies import assert_drawn_in_proportion
 from oracle import assert_same_bits
 from torchxb import FormatError, PrioritizedSampler, TensorBuffer
 from torchxb._core.backends import host_kernels
-from torchxb._tensor.sum_tree import SumTree
+from torchxb._sampling.sum_tree import SumTree
 from toys import sprite_stacks
 
 

@@ -10,9 +10,9 @@ from frequencies import assert_drawn_in_proportion
 from items import assert_same_items, pick, steps
 from stream_model import StreamModel
 from torchxb import FormatError, TensorBuffer
-from torchxb._tensor import offsets as _offsets
-from torchxb._tensor import streams as _streams
-from torchxb._tensor import windows as _windows
+from torchxb._sampling import offsets as _offsets
+from torchxb._sampling import streams as _streams
+from torchxb._sampling import windows as _windows
 
 OFFSETS = [-9, -2, -1, 0, 1, 3, 11]
 

@@ -1,1 +1,1 @@
-"""`TensorBuffer`, and the samplers and dataset readers that go with it."""
+"""`TensorBuffer`, the ring of items under it, and its prioritised sampler."""

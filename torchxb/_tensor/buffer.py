@@ -12,18 +12,18 @@ from torchxb._core.attributes import assign, attributes_of, warn_of_lost
 from torchxb._core.options import Backend, Directory, Options, OptionValues, Storage
 from torchxb._core.stats import Stats
 from torchxb._core.values import whole_number
+from torchxb._datasets.datasets import d4rl_chunks, minari_chunks
 from torchxb._io.archive import FilePath
 from torchxb._io.mapped import send_by_path
+from torchxb._sampling.ids import as_ids, ids_by_age, require_issued, stored_ids
+from torchxb._sampling.offsets import Around
+from torchxb._sampling.randomness import RandomSource
 from torchxb._store.store import Store, StoreOwner
+from torchxb._table.fields import Fields, Selection
+from torchxb._table.moments import mean_std
+from torchxb._table.table import Table
 from torchxb._tensor.conversion import copy_newest
-from torchxb._tensor.datasets import d4rl_chunks, minari_chunks
-from torchxb._tensor.fields import Fields, Selection
-from torchxb._tensor.ids import as_ids, ids_by_age, require_issued, stored_ids
-from torchxb._tensor.moments import mean_std
-from torchxb._tensor.offsets import Around
-from torchxb._tensor.randomness import RandomSource
 from torchxb._tensor.ring import Ring
-from torchxb._tensor.table import Table
 from torchxb_kernels.interface import Refs
 from torchxb_kernels.selection import Draw
 

@@ -8,7 +8,7 @@ import numpy as np
 from torchxb._core.array import CompressedArray
 from torchxb._core.errors import warn
 from torchxb._core.layout import possible_layouts
-from torchxb._tensor.table import Table
+from torchxb._table.table import Table
 from torchxb_kernels.interface import Array, Layout
 
 # The items are examined when this many have been added, then at four times as many, and so on.

@@ -11,10 +11,10 @@ from torchxb._core.errors import FormatError
 from torchxb._core.values import whole_number
 from torchxb._io.archive import refusing_damage
 from torchxb._io.mapped import send_by_path
+from torchxb._sampling.ids import as_ids, require_issued
+from torchxb._sampling.masses import Masses, exponent
+from torchxb._table.fields import Fields
 from torchxb._tensor.buffer import TensorBuffer, buffer_on, own_attributes, ring_of
-from torchxb._tensor.fields import Fields
-from torchxb._tensor.ids import as_ids, require_issued
-from torchxb._tensor.masses import Masses, exponent
 from torchxb._tensor.ring import Ring
 
 

@@ -15,13 +15,13 @@ from torchxb._core.stats import Stats
 from torchxb._core.values import whole_number
 from torchxb._io import archive, snapshot
 from torchxb._io.archive import FilePath, refusing_damage
+from torchxb._sampling.randomness import RandomSource
+from torchxb._sampling.streams import Order, StreamIndex, Turns, stream_numbers, wrapped_range
+from torchxb._sampling.windows import Windows
+from torchxb._table.schema import Schema
+from torchxb._table.table import MOST_ITEMS, Table
 from torchxb._tensor import hints
-from torchxb._tensor.randomness import RandomSource
-from torchxb._tensor.schema import Schema
-from torchxb._tensor.streams import Order, StreamIndex, Turns, stream_numbers, wrapped_range
 from torchxb._tensor.sweep import Sweep
-from torchxb._tensor.table import MOST_ITEMS, Table
-from torchxb._tensor.windows import Windows
 from torchxb_kernels.interface import Array, Assignment, Refs
 
 KIND = "TensorBuffer"  # what a file of a ring says that it holds

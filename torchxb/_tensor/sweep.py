@@ -17,7 +17,7 @@ import numpy as np
 
 from torchxb._core.array import stored_field
 from torchxb._core.disk import DirectoryError
-from torchxb._tensor.table import Table
+from torchxb._table.table import Table
 from torchxb_kernels.interface import Refs
 
 # How many bytes the sweep encodes for each byte that an update writes.

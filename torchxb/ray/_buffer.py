@@ -20,11 +20,11 @@ from torchxb._core.stats import Stats
 from torchxb._core.values import whole_number
 from torchxb._io import snapshot
 from torchxb._io.archive import refusing_damage
+from torchxb._sampling.randomness import RandomSource
+from torchxb._sampling.streams import stream_numbers
 from torchxb._store.store import Store
-from torchxb._tensor.fields import Fields, Selection
-from torchxb._tensor.randomness import RandomSource
-from torchxb._tensor.schema import Schema
-from torchxb._tensor.streams import stream_numbers
+from torchxb._table.fields import Fields, Selection
+from torchxb._table.schema import Schema
 from torchxb.ray import _folder, _saving
 from torchxb.ray._pool import ShardDownError, ShardPool, require_ray
 from torchxb.ray._reader import Reader, Request

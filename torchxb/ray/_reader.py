@@ -10,8 +10,8 @@ from torchxb._core.array import CompressedArray
 from torchxb._core.stats import FieldStats, Stats
 from torchxb._delivery.packed import unpack
 from torchxb._store.store import Store
-from torchxb._tensor.fields import Selection
-from torchxb._tensor.schema import Schema
+from torchxb._table.fields import Selection
+from torchxb._table.schema import Schema
 from torchxb.ray._pool import Call, ShardPool
 from torchxb_kernels.interface import Refs
 

@@ -7,7 +7,7 @@ import json
 import uuid
 from typing import Any, NamedTuple
 
-from torchxb._tensor.schema import Schema
+from torchxb._table.schema import Schema
 from torchxb.ray._key_value import new_store
 
 

@@ -15,8 +15,8 @@ from torchxb._core.stats import Stats
 from torchxb._delivery.packed import Arena, Packed, pack
 from torchxb._io.atomic import flush_file
 from torchxb._store.store import Store
+from torchxb._table.table import Table
 from torchxb._tensor.ring import Ring
-from torchxb._tensor.table import Table
 from torchxb.ray import _folder
 from torchxb.ray._registry import Registry, Status
 

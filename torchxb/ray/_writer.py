@@ -10,7 +10,7 @@ import torch
 from torchxb._core.options import Options
 from torchxb._store.store import Store
 from torchxb._store.transfer import Sender
-from torchxb._tensor.schema import Schema
+from torchxb._table.schema import Schema
 from torchxb_kernels.interface import Array, Refs
 
 # Moving to another shard repeats a key and a stack for each stream: about 3% at this rate.

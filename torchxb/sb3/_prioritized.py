@@ -11,10 +11,10 @@ from torchxb._core.errors import warn
 from torchxb._core.options import OptionValues
 from torchxb._core.values import whole_number
 from torchxb._io.archive import refusing_damage
+from torchxb._sampling.ids import as_ids, require_issued
+from torchxb._sampling.masses import Masses, exponent
 from torchxb._store.store import Store
-from torchxb._tensor.ids import as_ids, require_issued
-from torchxb._tensor.masses import Masses, exponent
-from torchxb._tensor.table import MOST_ITEMS
+from torchxb._table.table import MOST_ITEMS
 from torchxb.sb3._replay import ReplayBuffer
 from torchxb_kernels.interface import Assignment, Refs
 

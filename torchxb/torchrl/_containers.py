@@ -14,7 +14,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase, is_tensor_collection, is_tensorclass
 from tensordict.utils import is_non_tensor
 
-from torchxb._tensor.fields import Path, name_of
+from torchxb._table.fields import Path, name_of
 
 Outline: TypeAlias = dict[str, Any] | None
 

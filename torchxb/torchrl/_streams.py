@@ -10,8 +10,8 @@ from collections.abc import Hashable, Mapping, Sequence
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from torchxb._tensor.fields import Path
-from torchxb._tensor.schema import Schema
+from torchxb._table.fields import Path
+from torchxb._table.schema import Schema
 from torchxb_kernels.interface import Array, Refs
 
 _TRAJECTORY, _EPISODE, _DONE = ("collector", "traj_ids"), ("episode",), ("next", "done")

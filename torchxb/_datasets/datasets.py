@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torchxb._core.chunks import in_chunks, progress_bar
 from torchxb._core.errors import warn
 from torchxb._core.values import as_array, refuse_masked, whole_number
-from torchxb._tensor.sources import import_extra, opened
+from torchxb._datasets.sources import import_extra, opened
 from torchxb_kernels.interface import Array
 
 Chunks: TypeAlias = Iterator[dict[str, Any]]

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from torchxb._core.values import as_array, whole_number
-from torchxb._tensor.sum_tree import SumTree
+from torchxb._sampling.sum_tree import SumTree
 from torchxb_kernels.interface import Array, HostKernels, Refs
 
 

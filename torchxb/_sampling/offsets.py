@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from torchxb._core.values import as_array
-from torchxb._tensor.fields import Fields, name_of
-from torchxb._tensor.streams import Order
-from torchxb._tensor.table import Table
-from torchxb._tensor.windows import is_end
+from torchxb._sampling.streams import Order
+from torchxb._sampling.windows import is_end
+from torchxb._table.fields import Fields, name_of
+from torchxb._table.table import Table
 from torchxb_kernels.interface import Refs
 
 _STEPS_A_LOOK = 256  # Far offsets are approached in stages, since most episodes end sooner.

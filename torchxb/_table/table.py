@@ -11,9 +11,9 @@ from torchxb._core.values import whole_number
 from torchxb._io import snapshot
 from torchxb._io.archive import refusing_damage
 from torchxb._store.store import RowSpec, Store
-from torchxb._tensor.fields import Fields, Selection
-from torchxb._tensor.moments import Scale
-from torchxb._tensor.schema import Schema
+from torchxb._table.fields import Fields, Selection
+from torchxb._table.moments import Scale
+from torchxb._table.schema import Schema
 from torchxb_kernels.interface import Array, Assignment, Refs, Rows
 from torchxb_kernels.selection import Draw
 

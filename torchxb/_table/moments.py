@@ -9,7 +9,7 @@ import torch
 from torchxb._core.array import Column
 from torchxb._core.chunks import in_chunks
 from torchxb._core.values import as_array
-from torchxb._tensor.schema import Leaf
+from torchxb._table.schema import Leaf
 from torchxb_kernels.interface import Array
 
 

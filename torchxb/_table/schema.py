@@ -14,7 +14,7 @@ from torchxb._core.pages import check_item_size
 from torchxb._core.values import as_array, least_item_bytes
 from torchxb._io.snapshot import ColumnForm, check_columns
 from torchxb._store.store import RowSpec, Store
-from torchxb._tensor.fields import (
+from torchxb._table.fields import (
     Fields,
     Path,
     Selection,

@@ -11,7 +11,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from torchxb._tensor.streams import Order, wrapped_range
+from torchxb._sampling.streams import Order, wrapped_range
 from torchxb_kernels.interface import Array, Refs
 
 # For each field that marks an episode's last item, what reads it at given rows.

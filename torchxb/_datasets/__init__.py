@@ -1,0 +1,1 @@
+"""Reads the offline datasets that other libraries write."""
