@@ -8,10 +8,11 @@ import torch
 
 from oracle import assert_same_bits
 from torchxb._core.codecs import expand
-from torchxb._core.field import FieldSpec
+from torchxb._core.field_reader import FieldSpec
 from torchxb._core.options import Options
 from torchxb._store import transfer
-from torchxb._store.store import RowSpec, Store
+from torchxb._store.general_write import RowSpec
+from torchxb._store.store import Store
 from toys import noise, sprite_stacks
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pictures
 from torchxb._core.array import CompressedArray
 from torchxb._core.codecs import Codec
-from torchxb._core.field import FieldSpec
+from torchxb._core.field_reader import FieldSpec
 from torchxb._core.pages import Geometry
 from torchxb._delivery.device.self_check import encode_as
 from torchxb_kernels.format import (

@@ -11,7 +11,7 @@ from known_batches import CASES, items_of, stored
 from oracle import assert_same_bits
 from torchxb._core.array import CompressedArray
 from torchxb._core.codecs import expand
-from torchxb._core.field import FieldSpec
+from torchxb._core.field_reader import FieldSpec
 from torchxb._core.options import Options
 from torchxb._delivery.packed import pack, unpack
 from torchxb._store.store import Store

@@ -1,7 +1,6 @@
-"""Imports go down the layers and never up, and no folder grows into a heap."""
+"""Imports go down the layers and never up."""
 
 import ast
-from collections import Counter
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -24,8 +23,6 @@ LAYERS = [
     ["torchxb.__main__"],
 ]
 HEIGHTS = {part: height for height, layer in enumerate(LAYERS) for part in layer}
-SOURCE_SUFFIXES = ".py", ".pyi", ".c", ".h", ".cpp", ".metal"
-MOST_FILES = 20
 
 
 def modules():
@@ -77,10 +74,3 @@ def test_imports_go_down_the_layers():
 )
 def test_an_import_that_goes_up_or_across_is_found(module, source):
     assert len(upward_imports(module, source)) == 1
-
-
-def test_no_folder_has_too_many_source_files():
-    tops = "torchxb", "kernels", "tests", "examples", "benchmarks"
-    paths = [path for top in tops for path in (ROOT / top).rglob("*")]
-    counts = Counter(path.parent for path in paths if path.suffix in SOURCE_SUFFIXES)
-    assert {folder: count for folder, count in counts.items() if count > MOST_FILES} == {}

@@ -13,7 +13,7 @@ from torchxb._core.array import Column, CompressedArray, stored_field
 from torchxb._core.errors import FormatError
 from torchxb._core.stats import Stats
 from torchxb._io import archive, snapshot
-from torchxb._io.archive import FilePath
+from torchxb._io.atomic import FilePath
 from torchxb._tensor.buffer import TensorBuffer, buffer_on
 from torchxb._tensor.ring import Ring
 from torchxb_kernels.interface import Array

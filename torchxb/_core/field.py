@@ -16,8 +16,7 @@ from torchxb._core.compaction import (
     return_freed_memory,
 )
 from torchxb._core.disk import DirectoryError
-from torchxb._core.field_reader import FieldReader
-from torchxb._core.field_reader import FieldSpec as FieldSpec
+from torchxb._core.field_reader import FieldReader, FieldSpec
 from torchxb._core.layout import LayoutFinder
 from torchxb._core.lock import Guard, commit
 from torchxb._core.pages import Allocate, Geometry, Pages

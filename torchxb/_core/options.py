@@ -6,8 +6,7 @@ from dataclasses import asdict, dataclass
 from numbers import Real
 from typing import Any, Literal, TypeAlias, TypedDict
 
-from torchxb._core.backends import BACKENDS
-from torchxb._core.backends import Backend as Backend
+from torchxb._core.backends import BACKENDS, Backend
 from torchxb._core.codecs import Codec
 
 Storage: TypeAlias = Literal["host", "device"]

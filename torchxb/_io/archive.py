@@ -21,8 +21,7 @@ import numpy as np
 from torchxb._core.errors import FormatError
 from torchxb._core.stats import format_bytes
 from torchxb._io import zip_file
-from torchxb._io.atomic import FilePath as FilePath
-from torchxb._io.atomic import replace_file
+from torchxb._io.atomic import FilePath, replace_file
 from torchxb._io.mapped import MappedFile
 from torchxb_kernels.interface import Array
 

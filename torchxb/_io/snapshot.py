@@ -13,18 +13,13 @@ from torchxb._core.array import Column, CompressedArray, by_stored_field, stored
 from torchxb._core.backends import BackendUnavailableError
 from torchxb._core.disk import bytes_in_file
 from torchxb._core.errors import FormatError, warn_once
-from torchxb._core.field import Field, FieldSpec
+from torchxb._core.field import Field
+from torchxb._core.field_reader import FieldSpec
 from torchxb._core.options import Options
 from torchxb._core.pages import Geometry
 from torchxb._io import mapped
-from torchxb._io.archive import (
-    FORMAT_VERSION,
-    FilePath,
-    Padded,
-    check_version,
-    read,
-    refusing_damage,
-)
+from torchxb._io.archive import FORMAT_VERSION, Padded, check_version, read, refusing_damage
+from torchxb._io.atomic import FilePath
 from torchxb._store.store import Store
 from torchxb_kernels.interface import Array
 

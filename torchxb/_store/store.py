@@ -19,15 +19,15 @@ from torchxb._core.array import Column, CompressedArray, by_stored_field, stored
 from torchxb._core.backends import host_kernels
 from torchxb._core.codecs import Codec
 from torchxb._core.disk import DiskAllocator, bytes_in_file, check_directory, region_of
-from torchxb._core.field import WRITTEN, Field, FieldSpec
+from torchxb._core.field import WRITTEN, Field
+from torchxb._core.field_reader import FieldSpec
 from torchxb._core.lock import Guard, commit
 from torchxb._core.options import Options
 from torchxb._core.pages import Allocate, Geometry, check_item_size
 from torchxb._core.stats import FieldStats, Stats
 from torchxb._delivery.delivery import Delivery
 from torchxb._store.budget import Budget
-from torchxb._store.general_write import ColumnSet, GeneralWrite
-from torchxb._store.general_write import RowSpec as RowSpec
+from torchxb._store.general_write import ColumnSet, GeneralWrite, RowSpec
 from torchxb._store.ranges import ADD, DECODE, GATHER, profiler
 from torchxb._store.transfer import Receiver
 from torchxb_kernels.interface import Array, Assignment, Block, Refs, Rows

@@ -8,12 +8,13 @@ import torch
 from torch.masked import is_masked_tensor
 
 from torchxb._core.array import Column
-from torchxb._core.field import FieldSpec
+from torchxb._core.field_reader import FieldSpec
 from torchxb._core.options import Options
 from torchxb._core.pages import check_item_size
 from torchxb._core.values import as_array, least_item_bytes
 from torchxb._io.snapshot import ColumnForm, check_columns
-from torchxb._store.store import RowSpec, Store
+from torchxb._store.general_write import RowSpec
+from torchxb._store.store import Store
 from torchxb._table.fields import (
     Fields,
     Path,

@@ -10,7 +10,8 @@ from torchxb._core.stats import Stats
 from torchxb._core.values import whole_number
 from torchxb._io import snapshot
 from torchxb._io.archive import refusing_damage
-from torchxb._store.store import RowSpec, Store
+from torchxb._store.general_write import RowSpec
+from torchxb._store.store import Store
 from torchxb._table.fields import Fields, Selection
 from torchxb._table.moments import Scale
 from torchxb._table.schema import Schema

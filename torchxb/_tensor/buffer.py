@@ -9,11 +9,12 @@ import torch
 from torch.utils.data import Dataset
 
 from torchxb._core.attributes import assign, attributes_of, warn_of_lost
-from torchxb._core.options import Backend, Directory, Options, OptionValues, Storage
+from torchxb._core.backends import Backend
+from torchxb._core.options import Directory, Options, OptionValues, Storage
 from torchxb._core.stats import Stats
 from torchxb._core.values import whole_number
 from torchxb._datasets.datasets import d4rl_chunks, minari_chunks
-from torchxb._io.archive import FilePath
+from torchxb._io.atomic import FilePath
 from torchxb._io.mapped import send_by_path
 from torchxb._sampling.ids import as_ids, ids_by_age, require_issued, stored_ids
 from torchxb._sampling.offsets import Around

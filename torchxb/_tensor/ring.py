@@ -14,7 +14,8 @@ from torchxb._core.array import CompressedArray
 from torchxb._core.stats import Stats
 from torchxb._core.values import whole_number
 from torchxb._io import archive, snapshot
-from torchxb._io.archive import FilePath, refusing_damage
+from torchxb._io.archive import refusing_damage
+from torchxb._io.atomic import FilePath
 from torchxb._sampling.randomness import RandomSource
 from torchxb._sampling.streams import Order, StreamIndex, Turns, stream_numbers, wrapped_range
 from torchxb._sampling.windows import Windows

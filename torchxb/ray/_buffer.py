@@ -13,9 +13,9 @@ import numpy as np
 import ray
 import torch
 
-from torchxb._core.backends import BackendUnavailableError
+from torchxb._core.backends import Backend, BackendUnavailableError
 from torchxb._core.errors import warn_once
-from torchxb._core.options import Backend, Directory, Options, OptionValues, Storage
+from torchxb._core.options import Directory, Options, OptionValues, Storage
 from torchxb._core.stats import Stats
 from torchxb._core.values import whole_number
 from torchxb._io import snapshot

@@ -11,13 +11,14 @@ from stable_baselines3.common.buffers import BaseBuffer
 
 from torchxb._core.array import Column, CompressedArray
 from torchxb._core.attributes import assign, attributes_of
-from torchxb._core.field import FieldSpec
+from torchxb._core.field_reader import FieldSpec
 from torchxb._core.options import Options
 from torchxb._core.stats import Stats
 from torchxb._io import snapshot
 from torchxb._io.archive import refusing_damage
 from torchxb._io.snapshot import ColumnForm
-from torchxb._store.store import RowSpec, Store, StoreOwner
+from torchxb._store.general_write import RowSpec
+from torchxb._store.store import Store, StoreOwner
 from torchxb_kernels.selection import Index
 
 _ONLY_FIELD = "observations"

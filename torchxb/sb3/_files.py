@@ -12,7 +12,8 @@ from stable_baselines3.common.utils import get_device
 from torchxb._core.array import Column, CompressedArray
 from torchxb._core.options import OptionValues
 from torchxb._io import archive, mapped, snapshot
-from torchxb._io.archive import FilePath, refusing_damage
+from torchxb._io.archive import refusing_damage
+from torchxb._io.atomic import FilePath
 from torchxb._io.snapshot import ColumnForm
 from torchxb.sb3 import _attributes, _convert
 from torchxb.sb3._base import CompressedBuffer

@@ -17,7 +17,8 @@ from stable_baselines3.her.goal_selection_strategy import (
 from torchxb._core.array import Column
 from torchxb._core.options import OptionValues
 from torchxb._core.values import conform
-from torchxb._io.archive import FilePath, refusing_damage
+from torchxb._io.archive import refusing_damage
+from torchxb._io.atomic import FilePath
 from torchxb._store.store import Store
 from torchxb.sb3._files import SavedBuffer
 from torchxb.sb3._replay import DictReplayBuffer

@@ -11,7 +11,8 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 from stable_baselines3.common.vec_env import VecNormalize
 
 from torchxb._core.array import Column
-from torchxb._core.options import Backend, Directory, Options, Storage
+from torchxb._core.backends import Backend
+from torchxb._core.options import Directory, Options, Storage
 from torchxb.sb3._files import SavedBuffer
 from torchxb.sb3._n_step import check_gamma, check_n_step, n_step_returns
 from torchxb_kernels.interface import Array, Assignment

@@ -11,8 +11,8 @@ from stable_baselines3.common.type_aliases import DictRolloutBufferSamples, Roll
 from stable_baselines3.common.vec_env import VecNormalize
 
 from torchxb._core.array import Column, CompressedArray
-from torchxb._core.backends import host_kernels
-from torchxb._core.options import Backend, Directory, Options, Storage
+from torchxb._core.backends import Backend, host_kernels
+from torchxb._core.options import Directory, Options, Storage
 from torchxb._core.values import as_array
 from torchxb.sb3._base import CompressedBuffer
 from torchxb_kernels.interface import Array, Assignment

@@ -18,7 +18,8 @@ from torchxb._core.options import Options, OptionValues
 from torchxb._core.stats import Stats
 from torchxb._core.values import whole_number
 from torchxb._io import archive, snapshot
-from torchxb._io.archive import FilePath, refusing_damage
+from torchxb._io.archive import refusing_damage
+from torchxb._io.atomic import FilePath
 from torchxb._store.store import Store, StoreOwner
 from torchxb.torchrl import _writers
 from torchxb.torchrl._containers import tensors_of

@@ -10,7 +10,8 @@ import torch
 from torchxb._core.array import CompressedArray
 from torchxb._core.backends import host_kernels
 from torchxb._core.codecs import Codec
-from torchxb._core.field import Field, FieldSpec
+from torchxb._core.field import Field
+from torchxb._core.field_reader import FieldSpec
 from torchxb._core.lock import Guard
 from torchxb._core.pages import Geometry
 from torchxb._delivery.device.link import Link
