@@ -1,9 +1,7 @@
 /* nvCOMP's batched decompression on the host. It is compiled against the real header, so each
  * argument is where the real library looks for it. */
-#include <lz4.h>
 #include <nvcomp.h>
 #include <string.h>
-#include <zstd.h>
 
 enum { SCRATCH_PER_BYTE = 2 };
 
@@ -13,13 +11,9 @@ nvcompStatus_t reported; /* of each record */
 
 const char *nvcompGetStatusString(nvcompStatus_t status) { return "refused by the stand-in"; }
 
-static size_t decode_LZ4(const void *in, size_t size, void *out, size_t room) {
-    return (size_t)LZ4_decompress_safe(in, out, (int)size, (int)room);
-}
-
-static size_t decode_Zstd(const void *in, size_t size, void *out, size_t room) {
-    return ZSTD_decompress(out, room, in, size);
-}
+/* stand_ins.py points these at Python's codecs, so that no C library need be installed. */
+typedef size_t Decode(const void *in, size_t size, void *out, size_t room);
+Decode *decode_LZ4, *decode_Zstd;
 
 #if NVCOMP_VER_MAJOR >= 6 && !defined(AS_VERSION_5)
 #define SIZER(X, ...) nvcompBatched##X##DecompressGetTempSize(__VA_ARGS__, cudaStream_t stream)

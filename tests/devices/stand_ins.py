@@ -9,8 +9,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
 
+import lz4.block
 import numpy as np
 import torch
+import zstandard
 from torch.overrides import TorchFunctionMode
 
 HERE = Path(__file__).parent
@@ -28,15 +30,39 @@ def folder_of(package):
     return Path(find_spec(package).origin).parent
 
 
+def _for_c(decompress):
+    """A `Decode` of nvcomp_stand_in.c. A record that does not decode gives no bytes."""
+
+    @ctypes.CFUNCTYPE(ctypes.c_size_t, *[ctypes.c_void_p, ctypes.c_size_t] * 2)
+    def decode(record, size, out, room):
+        try:
+            frame = decompress(ctypes.string_at(record, size), room)[:room]
+        except (lz4.block.LZ4BlockError, zstandard.ZstdError):
+            return 0
+        ctypes.memmove(out, frame, len(frame))
+        return len(frame)
+
+    return decode
+
+
+_NVCOMP_DECODERS = {
+    "decode_LZ4": _for_c(lz4.block.decompress),
+    "decode_Zstd": _for_c(zstandard.decompress),
+}
+
+
 def build_nvcomp(folder, *flags):
     headers = folder_of("nvidia.libnvcomp") / "include"
     cuda_headers = folder_of("triton") / "backends/nvidia/include"
-    library = folder / "libnvcomp.so"
+    path = folder / "libnvcomp.so"
     run(
         *("gcc", "-shared", "-fPIC", f"-I{headers}", f"-I{cuda_headers}", *flags),
-        *(HERE / "nvcomp_stand_in.c", "-llz4", "-lzstd", "-o", library),
+        *(HERE / "nvcomp_stand_in.c", "-o", path),
     )
-    return ctypes.CDLL(library)
+    library = ctypes.CDLL(path)
+    for name, decode in _NVCOMP_DECODERS.items():
+        ctypes.c_void_p.in_dll(library, name).value = ctypes.cast(decode, ctypes.c_void_p).value
+    return library
 
 
 class MetalLibrary:
