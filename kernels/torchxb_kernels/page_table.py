@@ -18,6 +18,7 @@ class PageTable:
         self.shape = shape
         self.item_bytes = math.prod(shape) * itemsize
         self.shift = shift
+        self.page_bytes = 1 << shift
         self.pages: dict[int, NDArray[np.uint8]] = {}
         # The PageEntry array of records.h: page n is in row n modulo a power of two.
         self.entries = np.full((8, 3), _VACANT, np.int64)

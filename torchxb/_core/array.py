@@ -1,8 +1,9 @@
 """A read-only array whose items are decoded when they are asked for."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
+from operator import attrgetter
 from typing import Any, NoReturn, SupportsIndex, TypeAlias, cast
 
 import numpy as np
@@ -36,7 +37,7 @@ class CompressedArray(NDArrayOperatorsMixin):
     __module__ = "torchxb"
 
     def __init__(self, field: FieldReader, refs: Refs, /) -> None:
-        # The package's other modules read these two directly, since every sample needs them.
+        # The rest of the package reads these through the functions below the class.
         self._field = field
         self._refs = refs
 
@@ -168,9 +169,29 @@ class CompressedArray(NDArrayOperatorsMixin):
 Column: TypeAlias = Array | CompressedArray
 
 
+# Every sample calls these two, and an `attrgetter` takes half the time of a Python function.
+reader_of: Callable[[CompressedArray], FieldReader] = attrgetter("_field")
+refs_of: Callable[[CompressedArray], Refs] = attrgetter("_refs")
+
+
 def stored_array(column: Column) -> Array:
-    """The plain array itself, or a compressed one's references."""
+    """A plain column itself, or a compressed column's references."""
     return column._refs if isinstance(column, CompressedArray) else column
+
+
+def stored_arrays(columns: Sequence[Any]) -> list[Any]:
+    """`stored_array` of each column, with less overhead."""
+    return [c._refs if type(c) is CompressedArray else c for c in columns]
+
+
+def with_refs(column: CompressedArray, refs: Refs) -> CompressedArray:
+    """Other items of the same field, such as a selection or a reordering of the column's own."""
+    return CompressedArray(column._field, refs)
+
+
+def field_name(column: Column) -> str | None:
+    """The name of the field that stores a compressed column, or None for a plain column."""
+    return column._field.spec.name if isinstance(column, CompressedArray) else None
 
 
 def by_field(columns: Sequence[Column]) -> dict[FieldReader, list[int]]:

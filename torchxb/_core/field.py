@@ -61,12 +61,40 @@ class Field(FieldReader):
         self._copied_bytes = 0  # how far compactions have moved the head
         self.review_at = 0  # the value of `items_written` at which `review` is due
         self._measured = 0, 0  # the live bytes as last counted, and until which item to trust that
-        self._few = 4 * spec.streams  # as many items as may go between two looks at the layout
+        self._run_items = (
+            4 * spec.streams
+        )  # as many items as may go between two looks at the layout
         self._finder = LayoutFinder(spec.shape, spec.dtype.itemsize)
         self._encoder: Encoder | None = None
         self._has_uncommitted_block = False
         # (items written, head) at the last few page starts, for the recent rate.
         self._marks = [(0, self.pages.head)]
+
+    @property
+    def head(self) -> int:
+        """The offset at which the next bytes will be appended."""
+        return self.pages.head
+
+    @property
+    def held_bytes(self) -> int:
+        """The written part of the pages, in memory or in files."""
+        return self.pages.held_bytes
+
+    @property
+    def geometry(self) -> Geometry:
+        return self.pages.geometry
+
+    def saved_pages(self) -> dict[str, Any]:
+        """The `head`, and the `pages` by number, as `restore` takes them. They never change."""
+        return self.pages.state()
+
+    def counts_by_page(self, numbers: Refs) -> Refs:
+        """What `restore_checked` takes, for a copy that has the pages of these numbers."""
+        return self.pages.counts_by_page(numbers)
+
+    def expected_bytes(self) -> float:
+        """The size of the pages once the field is full, if items go on as they have lately."""
+        return self.spec.capacity * (self.recent_bytes_per_item() or 0)
 
     @property
     def bytes_encoded(self) -> int:
@@ -125,7 +153,7 @@ class Field(FieldReader):
         """
         if earlier and self._encoder is None and (newest := int(earlier[-1].max())):
             self._finder.suggest(layout_of(read_stack(self.table, newest)))
-        few, self._has_uncommitted_block = self._few, True
+        few, self._has_uncommitted_block = self._run_items, True
         if len(streams) <= few:
             return self._encode_run(arrays, streams, self.pages.head, earlier)
         # In runs, so that the layout can still be found if the data opens on a still scene.
@@ -179,7 +207,7 @@ class Field(FieldReader):
         at: Rows,
         any_shape: int,
         streams: Refs,
-        then: Sequence[Assignment],
+        cursor_updates: Sequence[Assignment],
     ) -> tuple[int, dict["Field", Block]]:
         """Tries `HostKernels.append`. Returns its Outcome, and the blocks if that is ENCODED.
 
@@ -188,7 +216,7 @@ class Field(FieldReader):
         items, described, encoders = len(streams), [], []
         for field, members in fields:
             encoder = field._encoder
-            if encoder is None or field._finder.is_unsure or items > field._few:
+            if encoder is None or field._finder.is_unsure or items > field._run_items:
                 return Outcome.DECLINED, {}
             described.append(encoder.describe(field.table, members))
             encoders.append((field, encoder))
@@ -198,7 +226,7 @@ class Field(FieldReader):
             for field, _ in encoders:
                 field._encoder = None  # as in `_encode_run`
             outcome, results = field.kernels.append(
-                described, columns, values, at, any_shape, streams, then
+                described, columns, values, at, any_shape, streams, cursor_updates
             )
         finally:
             for field, encoder in encoders:

@@ -126,19 +126,19 @@ class GeneralWrite:
                 field.drop_dead_pages()  # those that were only staged
         budget.check_bytes(needed)
 
-    def commit(self, then: Sequence[Assignment]) -> None:
-        """Writes the rows, the pages' counts and `then` at once, and frees what has died."""
+    def commit(self, cursor_updates: Sequence[Assignment]) -> None:
+        """Writes the rows, page counts and `cursor_updates` at once, and frees dead pages."""
         try:
-            self._commit(then)
+            self._commit(cursor_updates)
         except BaseException:
             # After a full disk or Ctrl-C, pages that were only staged or have just died still go.
             for field in self._blocks:
                 field.drop_dead_pages()
             raise
 
-    def _commit(self, then: Sequence[Assignment]) -> None:
+    def _commit(self, cursor_updates: Sequence[Assignment]) -> None:
         target, at, any_shape = self._target, self._at, self._spec.any_shape
-        assignments = [*self._stage(), *then]
+        assignments = [*self._stage(), *cursor_updates]
         if self._kernels.fits(target.stored, self._values, at, any_shape, 0):
             put = self._kernels.put, target.stored, self._values, at, any_shape, ()
             if not commit(assignments, put):

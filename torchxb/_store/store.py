@@ -15,7 +15,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchxb._core.array import Column, CompressedArray, by_stored_field, stored_array, stored_field
+from torchxb._core.array import (
+    Column,
+    CompressedArray,
+    by_stored_field,
+    refs_of,
+    stored_array,
+    stored_field,
+)
 from torchxb._core.backends import host_kernels
 from torchxb._core.codecs import Codec
 from torchxb._core.disk import DiskAllocator, bytes_in_file, check_directory, region_of
@@ -116,23 +123,23 @@ class Store:
         at: Rows,
         streams: Refs,
         wrapped: bool,
-        then: Sequence[Assignment] = (),
+        cursor_updates: Sequence[Assignment] = (),
     ) -> None:
         """Does `column[at] = value` for all columns, or raises and changes nothing.
 
         Item `i` of those written, in C order, continues stream `streams[i]`. Columns that share
         frames are compared in the order given. Unless `wrapped`, the rows after `at` are unused.
-        `then` moves the buffer's cursor in the same commit as the rows: see Note [One commit].
+        `cursor_updates` are made in the same commit as the rows: see Note [One commit].
         A write may also compact a field, which rewrites the references in all of its rows.
         """
         if profiler._is_profiler_enabled and ADD.is_closed:
-            ADD.around(self.write, spec, columns, values, at, streams, wrapped, then)
+            ADD.around(self.write, spec, columns, values, at, streams, wrapped, cursor_updates)
             return
         copied = 0
         if self.has_mapped_columns and wrapped:
-            copied, then = _count_as_changed(columns, at, then)
+            copied, cursor_updates = _count_as_changed(columns, at, cursor_updates)
         # The fast paths are one native call: for plain columns only, or with compressed fields.
-        if self._is_plain and self.kernels.put(columns, values, at, spec.any_shape, then):
+        if self._is_plain and self.kernels.put(columns, values, at, spec.any_shape, cursor_updates):
             return
         target = self._target
         if len(columns) != len(target.columns) or not all(
@@ -144,7 +151,7 @@ class Store:
         # The fast path adds no page, so it cannot pass a budget that has room for the present ones.
         if target.fields and (limit is None or target.allocated_bytes + spec.other_bytes <= limit):
             outcome, encoded = Field.append_to_all(
-                target.fields, target.stored, values, at, spec.any_shape, streams, then
+                target.fields, target.stored, values, at, spec.any_shape, streams, cursor_updates
             )
             if outcome == WRITTEN:
                 for field in target.groups:
@@ -159,7 +166,7 @@ class Store:
         if is_check_due:
             write.check(self._budget, _used_rows(columns, at, wrapped), copied)
             self._is_plain = not self._fields and self._budget.max_bytes is None
-        write.commit(then)
+        write.commit(cursor_updates)
 
     def receive(
         self,
@@ -168,7 +175,7 @@ class Store:
         values: list[Any],
         at: Refs,
         wrapped: bool,
-        then: Sequence[Assignment] = (),
+        cursor_updates: Sequence[Assignment] = (),
     ) -> None:
         """Like `write`, for the values that `Sender.encode` made in another process."""
         target, encoded = ColumnSet.of(columns), {}
@@ -180,7 +187,7 @@ class Store:
         write.encode(at, self._budget, encoded)
         if self._budget.is_due(len(at)):
             write.check(self._budget, _used_rows(columns, at, wrapped))
-        write.commit(then)
+        write.commit(cursor_updates)
 
     def rewrite(
         self,
@@ -190,7 +197,7 @@ class Store:
         at: Refs,
         streams: Refs,
         used_rows: int,
-        then: Sequence[Assignment] = (),
+        cursor_updates: Sequence[Assignment] = (),
     ) -> None:
         """Like `write`, for rows that are in use. A column whose value is None is left alone."""
         chosen = [c for c, value in enumerate(values) if value is not None]
@@ -200,17 +207,17 @@ class Store:
         write = GeneralWrite(self.kernels, spec, target, values, at, ColumnSet.of(columns))
         copied = 0
         if self.has_mapped_columns:
-            copied, then = _count_as_changed(target.columns, at, then)
+            copied, cursor_updates = _count_as_changed(target.columns, at, cursor_updates)
         write.encode(streams, self._budget, {})
         for field in target.groups:
             field.search_layout_again()
         if self._budget.max_bytes is not None:
             write.check(self._budget, used_rows, copied)
-        write.commit(then)
+        write.commit(cursor_updates)
 
-    def commit(self, then: Sequence[Assignment]) -> None:
+    def commit(self, cursor_updates: Sequence[Assignment]) -> None:
         """Makes these assignments all at once, as a write does."""
-        commit(then)
+        commit(cursor_updates)
 
     def take(self, columns: list[Any], index: Sequence[Any]) -> list[Any]:
         """`column[index]` for each column, in fresh arrays. Indexes whole items only.
@@ -273,9 +280,9 @@ class Store:
     def _field_stats(self, column: Column, items: int, device: torch.device) -> FieldStats:
         if not isinstance(column, CompressedArray):
             return FieldStats("plain", self.kernels.NAME)
-        some = column._refs.flat[np.linspace(0, max(items - 1, 0), 16, dtype=np.int64)]
+        some = refs_of(column).flat[np.linspace(0, max(items - 1, 0), 16, dtype=np.int64)]
         codecs = stored_field(column).codec_in_use(some)
-        return FieldStats(codecs, self.delivery.backend(column._field, device, codecs))
+        return FieldStats(codecs, self.delivery.backend(stored_field(column), device, codecs))
 
 
 class StoreOwner:
@@ -295,13 +302,13 @@ class StoreOwner:
 
 
 def _count_as_changed(
-    columns: list[Any], at: Rows, then: Sequence[Assignment]
+    columns: list[Any], at: Rows, cursor_updates: Sequence[Assignment]
 ) -> tuple[int, list[Assignment]]:
     """A row of a mapped column moves to memory when it is first written.
 
-    Returns how many bytes this write would move, and `then` with the assignments that count them.
+    Returns how many bytes this write would move, and `cursor_updates` with those that count them.
     """
-    total, assignments = 0, [*then]
+    total, assignments = 0, [*cursor_updates]
     for array in map(stored_array, columns):
         if (region := region_of(array)) is None or region.source is None:
             continue
