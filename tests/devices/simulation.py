@@ -60,6 +60,9 @@ class Stream:
         while self.in_flight and self.landed < count:
             source, sent = self.in_flight.popleft()
             self.landed += 1
+            if isinstance(source, torch.Tensor):  # a download, whose bytes arrive only now
+                source.copy_(sent)
+                continue
             if isinstance(source, int):  # a kernel's read, which keeps nothing alive
                 assert self.machine.is_pinned(source, len(sent)), (
                     "pinned memory was freed while in flight"
@@ -110,6 +113,7 @@ class Machine(TorchFunctionMode):
 
         monkeypatch.setattr(torch.version, "hip", None)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
         monkeypatch.setattr(torch.cuda, "current_device", lambda: self.current)
         monkeypatch.setattr(torch.cuda, "current_stream", lambda device: self.streams[device.index])
         monkeypatch.setattr(torch.accelerator, "current_stream", lambda index: self.streams[index])
@@ -172,9 +176,13 @@ class Machine(TorchFunctionMode):
     def _moved(self, tensor, device, non_blocking=False):
         if device == device_of(tensor):
             return tensor
+        if device == CPU and non_blocking:
+            target = torch.full_like(tensor, 77)
+            self.streams[device_of(tensor).index].in_flight.append((target, tensor.clone()))
+            return target
         if device == CPU:
-            self.syncs += not non_blocking
-            if not non_blocking and device_of(tensor).type == "cuda":
+            self.syncs += 1
+            if device_of(tensor).type == "cuda":
                 self.streams[device_of(tensor).index].land()
         else:
             self._upload(tensor, device, non_blocking)

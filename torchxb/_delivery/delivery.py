@@ -52,6 +52,10 @@ class Delivery:
         self._guard.has_pinned_pages |= page.base is not None
         return page
 
+    def release_pinned(self) -> None:
+        """Unpins the pages that have been dropped. The next sample or new page would do so too."""
+        self._pinner.release_unread()
+
     def backend(self, field: FieldReader, device: torch.device, codecs: str) -> str:
         """The names of whoever decodes this field, whose `codecs` are joined by "+"."""
         host = self._kernels.NAME
