@@ -7,10 +7,10 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("kernels/torchxb_kernels/native/csrc")
-# One abi3 wheel serves every Python from 3.11 on, except the free-threaded builds.
+# One abi3 wheel serves every Python from 3.10 on, except the free-threaded builds.
 IS_FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 # Windows has one pyconfig.h for both builds, so it does not define Py_GIL_DISABLED itself.
-ABI_MACRO = ("Py_GIL_DISABLED", "1") if IS_FREE_THREADED else ("Py_LIMITED_API", "0x030B0000")
+ABI_MACRO = ("Py_GIL_DISABLED", "1") if IS_FREE_THREADED else ("Py_LIMITED_API", "0x030A0000")
 
 
 class BuildWithFlags(build_ext):
@@ -36,5 +36,5 @@ setup(
         )
     ],
     cmdclass={"build_ext": BuildWithFlags},
-    options={} if IS_FREE_THREADED else {"bdist_wheel": {"py_limited_api": "cp311"}},
+    options={} if IS_FREE_THREADED else {"bdist_wheel": {"py_limited_api": "cp310"}},
 )

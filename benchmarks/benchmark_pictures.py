@@ -40,7 +40,7 @@ def picture_bytes(frames: np.ndarray) -> dict[str, float]:
 def resident_bytes(scene: str, checkout: Path) -> float:
     """What a transition takes with that checkout's torchxb, in a new process."""
     path = os.pathsep.join(map(str, [checkout, checkout / "kernels", HERE]))
-    command = [sys.executable, "-P", "-m", "harness.footprint", scene]
+    command = [sys.executable, "-m", "harness.footprint", scene]
     return float(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": path}))
 
 

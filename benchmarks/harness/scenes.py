@@ -1,6 +1,5 @@
 """The environments besides Atari that workload.py records. Each needs its own package, once."""
 
-import contextlib
 import importlib.util
 import os
 import tempfile
@@ -40,8 +39,12 @@ def vizdoom() -> gymnasium.Env:
     env = gymnasium.make(
         "VizdoomDefendCenter-v1", frame_skip=4, screen_resolution=ScreenResolution.RES_160X120
     )
-    with contextlib.chdir(tempfile.gettempdir()):  # the engine leaves its settings where it starts
+    folder = Path.cwd()
+    os.chdir(tempfile.gettempdir())  # The engine leaves its settings in the folder where it starts.
+    try:
         env.reset()
+    finally:
+        os.chdir(folder)
     return TransformObservation(env, lambda obs: obs["screen"], env.observation_space["screen"])
 
 

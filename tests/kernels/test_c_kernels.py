@@ -167,6 +167,6 @@ def test_all_sources_compile_without_warnings(compiler):
     sources = [path for path in SOURCES.rglob("*.c") if path.parent.name != "python"]
     run(*compiler, *STRICT, "-fsyntax-only", *sources)
     if compiler not in (ARM_GCC, ARM_CLANG):  # Python's headers describe this machine
-        python = "-DPy_LIMITED_API=0x030B0000", "-isystem", sysconfig.get_paths()["include"]
+        python = "-DPy_LIMITED_API=0x030A0000", "-isystem", sysconfig.get_paths()["include"]
         unused = "-Wno-unused-parameter"  # Python dictates the signatures
         run(*compiler, *STRICT, unused, *python, "-fsyntax-only", *SOURCES.glob("python/*.c"))

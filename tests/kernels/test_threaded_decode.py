@@ -50,7 +50,8 @@ def test_threads_give_the_same_bytes(stacks, threads, codec, monkeypatch):
 def test_a_forked_child_decodes_on_threads_of_its_own(stacks, threads):
     buffer = filled(stacks)
     buffer[INDEX]
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
         child = os.fork()
     if child == 0:
         status = 2

@@ -49,6 +49,11 @@ def _zstd_expand(payload: bytes, length: int) -> bytes:
 _BARE_DEFLATE = -zlib.MAX_WBITS  # gzip's compression, without 18 bytes of wrapping a frame
 
 
+def _gzip_compress(frame: bytes, level: int) -> bytes:
+    deflater = zlib.compressobj(level, wbits=_BARE_DEFLATE)
+    return deflater.compress(frame) + deflater.flush()
+
+
 def _gzip_expand(payload: bytes, length: int) -> bytes:
     inflater = zlib.decompressobj(_BARE_DEFLATE)
     frame = inflater.decompress(payload, length + 1)
@@ -68,7 +73,7 @@ _LIBRARIES = {
         Kind.GZIP,
         range(10),
         6,
-        lambda level: partial(zlib.compress, level=level, wbits=_BARE_DEFLATE),
+        lambda level: partial(_gzip_compress, level=level),
         _gzip_expand,
     ),
 }

@@ -6,9 +6,9 @@
 #include <Python.h> /* It must come before any system header, so every file includes this one first. */
 
 /* Note [Newer headers]
- * One abi3 wheel serves Python 3.11 and later, whichever of them built it. Two things break that:
- * - Some headers from 3.12 on return None, True and False without the reference that 3.11 needs, so
- *   the macros are defined again here.
+ * One abi3 wheel serves Python 3.10 and later, whichever of them built it. Two things break that:
+ * - Some headers from 3.12 on return None, True and False without the reference that older
+ *   versions need, so the macros are defined again here.
  * - With those from 3.13 on, a format that has `#` fails on older versions, so none is used. */
 #undef Py_RETURN_NONE
 #undef Py_RETURN_TRUE
