@@ -1,7 +1,7 @@
 """The arithmetic of prioritised replay (Schaul et al., 2016), for any ring of items.
 
-An item's mass is its priority to the power alpha. Its position counts the items before it since the
-ring was last empty, and it lies in row `position % capacity`.
+An item's mass is its priority to the power alpha. Ids count insertions. The first item since the
+ring was last empty has the id `first_id` and lies in row 0, and the others follow round the ring.
 """
 
 import math
@@ -10,22 +10,52 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
+import torch
 
 from torchxb._core.values import as_array, whole_number
+from torchxb._sampling.ids import as_ids, require_issued
 from torchxb._sampling.sum_tree import SumTree
 from torchxb_kernels.interface import Array, HostKernels, Refs
 
 
 class Masses:
-    """A mass for each row. Its owner holds a lock, and calls `catch_up` before any other use."""
+    """A mass for each row. Its owner holds a lock, and calls `follow` before any other use."""
 
     def __init__(self, capacity: int, alpha: float, kernels: HostKernels) -> None:
         self.alpha = exponent("alpha", alpha)
         self.tree = SumTree(capacity, kernels)
         self.highest = 1.0
-        self.seen = 0  # how many positions have been given a mass
+        self.first_id = 0
+        self.seen = 0  # how many items, from `first_id` on, have been given a mass
         self._capacity = capacity
         self._most = sys.float_info.max / 2 / capacity  # so that no sum overflows
+
+    @property
+    def stored(self) -> range:
+        """The ids of the stored items."""
+        return range(self.first_id, self.first_id + self.seen)[-self._capacity :]
+
+    def follow(self, first_id: int, inserted: int) -> None:
+        """Takes in the items that are new. Another `first_id` means that the ring was emptied."""
+        if first_id != self.first_id:
+            self.clear()
+            self.first_id = first_id
+        self.catch_up(inserted)
+
+    def ids_of(self, rows: Refs) -> torch.Tensor:
+        """The ids of the items in these rows, on the CPU whatever torch's default device is."""
+        oldest = max(self.seen - self._capacity, 0)
+        return torch.from_numpy((rows - oldest) % self._capacity + (self.first_id + oldest))
+
+    def update(self, ids: Any, priorities: Any) -> Refs:
+        """Sets the priorities of those ids that are still stored, and returns their rows."""
+        ids, stored = as_ids(ids).reshape(-1), self.stored
+        masses = self.of(priorities, len(ids))
+        if require_issued(ids, stored, ValueError) < stored.start:
+            ids, masses = ids[ids >= stored.start], masses[ids >= stored.start]
+        rows: Refs = (ids - self.first_id) % self._capacity
+        self.set(rows, masses)
+        return rows
 
     def catch_up(self, inserted: int) -> None:
         """Gives the highest mass to the items that are new, of the `inserted` so far.
@@ -79,7 +109,7 @@ class Masses:
             "masses": self.tree.leaves[: self.seen].copy(),
         }
 
-    def restore(self, saved: dict[str, Any], inserted: int) -> None:
+    def restore(self, saved: dict[str, Any], inserted: int, first_id: int = 0) -> None:
         """Fills new masses from a `state`. Raises ValueError unless it fits the ring."""
         masses, highest, seen = saved["masses"], float(saved["highest_mass"]), saved["seen"]
         if not (
@@ -90,7 +120,7 @@ class Masses:
         ):
             raise ValueError("the masses do not fit the buffer")
         self.tree.set(np.arange(len(masses), dtype=np.int64), np.array(masses, np.float64))
-        self.highest, self.seen = highest, seen
+        self.highest, self.seen, self.first_id = highest, seen, first_id
 
 
 def exponent(name: str, value: Any) -> float:

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
-from typing import Any, Self, TypeVar, Unpack
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset
+from typing_extensions import Unpack
 
 from torchxb._core.attributes import assign, attributes_of, warn_of_lost
 from torchxb._core.backends import Backend
@@ -14,6 +15,7 @@ from torchxb._core.options import Directory, Options, OptionValues, Storage
 from torchxb._core.stats import Stats
 from torchxb._core.values import whole_number
 from torchxb._datasets.datasets import d4rl_chunks, minari_chunks
+from torchxb._delivery.download import on_host
 from torchxb._io.atomic import FilePath
 from torchxb._io.mapped import send_by_path
 from torchxb._sampling.ids import as_ids, ids_by_age, require_issued, stored_ids
@@ -26,7 +28,6 @@ from torchxb._table.table import Table
 from torchxb._tensor.conversion import copy_newest
 from torchxb._tensor.ring import Ring
 from torchxb_kernels.interface import Refs
-from torchxb_kernels.selection import Draw
 
 
 class TensorBuffer(StoreOwner, Dataset[Any]):
@@ -134,6 +135,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         :raises MemoryError: If the buffer would pass `max_bytes`
         :raises OSError: If the disk of `directory` is full
         """
+        item = on_host(item)
         with self._store.lock:
             self._ring.add(item, stream)
 
@@ -149,6 +151,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         :raises MemoryError: If the buffer would pass `max_bytes`
         :raises OSError: If the disk of `directory` is full
         """
+        batch = on_host(batch)
         with self._store.lock:
             self._ring.extend(batch, stream)
 
@@ -167,12 +170,10 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         :return: A batch nested like an item, of tensors shaped `(n, ...)` on `device`
         :raises ValueError: If the buffer is empty, or has no such field
         """
-        n, ring, table = whole_number("n", n, 0), self._ring, self._ring.table
+        n, ring = whole_number("n", n, 0), self._ring
         with self._store.lock:
-            count, chosen = ring.require_items(), table.select(fields)
-            if return_ids:
-                return self._read(ring.randint(count, n), chosen, return_ids)
-            return chosen.nest(table.tensors(Draw(ring.random.generator(), count, (n,)), chosen))
+            count, chosen = ring.require_items(), ring.table.select(fields)
+            return self._read(ring.randint(count, n), chosen, return_ids)
 
     def sample_sequences(
         self,
@@ -301,7 +302,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         :raises MemoryError: If the buffer would pass `max_bytes`
         :raises OSError: If the disk of `directory` is full
         """
-        ring, ids = self._ring, as_ids(ids)
+        ring, ids, values = self._ring, as_ids(ids), on_host(values)
         with ring.lock:
             require_issued(ids, ring.ids, ValueError)
             ring.update(ids, ring.table.require_schema().flatten_some(values, ids.shape))

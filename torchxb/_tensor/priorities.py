@@ -11,7 +11,6 @@ from torchxb._core.errors import FormatError
 from torchxb._core.values import whole_number
 from torchxb._io.archive import refusing_damage
 from torchxb._io.mapped import send_by_path
-from torchxb._sampling.ids import as_ids, require_issued
 from torchxb._sampling.masses import Masses, exponent
 from torchxb._table.fields import Fields
 from torchxb._tensor.buffer import TensorBuffer, buffer_on, own_attributes, ring_of
@@ -47,9 +46,7 @@ class PrioritizedSampler:
         if not isinstance(buffer, TensorBuffer):
             raise TypeError(f"PrioritizedSampler takes a TensorBuffer, not {type(buffer).__name__}")
         self._buffer = buffer
-        ring = ring_of(buffer)
-        self._masses = Masses(buffer.capacity, alpha, ring.table.store.kernels)
-        self._origin = ring.origin  # `clear` moves the ring's origin, so a mismatch reveals one.
+        self._masses = Masses(buffer.capacity, alpha, ring_of(buffer).table.store.kernels)
 
     @property
     def buffer(self) -> TensorBuffer:
@@ -87,7 +84,7 @@ class PrioritizedSampler:
             fractions = np.random.Generator(ring.random.generator()).random(n)
             rows, weights = self._masses.draw(fractions, beta)
             batch, (on_device,) = ring.table.gather(rows, chosen, [weights])
-            return batch, torch.from_numpy(ring.ids_of(rows)), on_device
+            return batch, self._masses.ids_of(rows), on_device
 
     def update(self, ids: Any, priorities: Any) -> None:
         """Sets the priority of each id, or raises and changes nothing.
@@ -100,18 +97,9 @@ class PrioritizedSampler:
         :raises TypeError: If the ids are not whole numbers, or the priorities are not real
         :raises ValueError: If the lengths differ, an id was never issued, or a priority is invalid
         """
-        ids = as_ids(ids).reshape(-1)
-        masses = self._masses.of(priorities, len(ids))
-        if not len(ids):
-            return
-        ring = ring_of(self._buffer)
-        with ring.lock:
+        with ring_of(self._buffer).lock:
             self._catch_up()
-            live = ring.ids
-            if require_issued(ids, live, ValueError) < live.start:
-                is_live = ids >= live.start
-                ids, masses = ids[is_live], masses[is_live]
-            self._masses.set(ring.rows_of(ids), masses)
+            self._masses.update(ids, priorities)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the buffer with its priorities. `TensorBuffer.load` also reads the file.
@@ -167,7 +155,7 @@ class PrioritizedSampler:
             return
         with refusing_damage("the saved priorities are"):
             PrioritizedSampler.__init__(self, buffer, saved["alpha"])
-            self._masses.restore(saved, ring_of(buffer).inserted)
+            self._masses.restore(saved, ring_of(buffer).inserted, ring_of(buffer).origin)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_waiting" not in vars(self):
@@ -182,7 +170,4 @@ class PrioritizedSampler:
     def _catch_up(self) -> None:
         """Follows what has been added to the buffer, or cleared from it, since the last call."""
         ring = ring_of(self._buffer)
-        if self._origin != ring.origin:
-            self._masses.clear()
-            self._origin = ring.origin
-        self._masses.catch_up(ring.inserted)
+        self._masses.follow(ring.origin, ring.inserted)
