@@ -61,6 +61,8 @@ class Leaf(NamedTuple):
         ]
 
     def convert(self, value: Any) -> Array:
+        if type(value) is torch.Tensor and value.dtype is self.dtype in _NUMPY_DTYPES:
+            return value.numpy(force=True)
         return _convert(self, self.stored_dtype, value)
 
 

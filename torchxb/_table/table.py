@@ -16,7 +16,6 @@ from torchxb._table.fields import Fields, Selection
 from torchxb._table.moments import Scale
 from torchxb._table.schema import Schema
 from torchxb_kernels.interface import Array, Assignment, Refs, Rows
-from torchxb_kernels.selection import Draw
 
 MOST_ITEMS = 1 << 62
 
@@ -89,7 +88,7 @@ class Table:
         rows: Rows,
         streams: Refs,
         wrapped: bool,
-        then: list[Assignment],
+        cursor_updates: list[Assignment],
         stream_column: Array | None = None,
     ) -> None:
         """Writes a value for each column, as `Store.write` does.
@@ -97,7 +96,7 @@ class Table:
         `schema` is the table's own, or for the first write the one that it is to have. A
         `stream_column` is the caller's, and gets each row's stream in the same commit.
         """
-        spec, columns = schema.row_spec, self.columns or self._first_columns(schema, then)
+        spec, columns = schema.row_spec, self.columns or self._first_columns(schema, cursor_updates)
         if not len(streams):  # An empty batch still fixes the fields.
             self.schema, self.columns = schema, columns
             return
@@ -105,7 +104,7 @@ class Table:
             numbers = streams.astype(stream_column.dtype)
             values = [*values, numbers.reshape(()) if isinstance(rows, int) else numbers]
             spec, columns = RowSpec([*spec.names, "stream"]), [*columns, stream_column]
-        self.store.write(spec, columns, values, rows, streams, wrapped, then)
+        self.store.write(spec, columns, values, rows, streams, wrapped, cursor_updates)
 
     def rewrite(self, values: Mapping[int, Array], rows: Refs, streams: Refs, items: int) -> None:
         """Replaces these distinct rows of some columns, given that the first `items` are in use."""
@@ -113,19 +112,24 @@ class Table:
         self.store.rewrite(spec, self.columns, listed, rows, streams, items)
 
     def receive(
-        self, schema: Schema, values: list[Any], rows: Refs, wrapped: bool, then: list[Assignment]
+        self,
+        schema: Schema,
+        values: list[Any],
+        rows: Refs,
+        wrapped: bool,
+        cursor_updates: list[Assignment],
     ) -> None:
         """Like `write`, for values that another process has encoded."""
-        columns = self.columns or self._first_columns(schema, then)
-        self.store.receive(schema.row_spec, columns, values, rows, wrapped, then)
+        columns = self.columns or self._first_columns(schema, cursor_updates)
+        self.store.receive(schema.row_spec, columns, values, rows, wrapped, cursor_updates)
 
-    def _first_columns(self, schema: Schema, then: list[Assignment]) -> list[Any]:
-        """Makes columns that become the table's only if the write of `then` is committed."""
+    def _first_columns(self, schema: Schema, cursor_updates: list[Assignment]) -> list[Any]:
+        """Makes columns that become the table's only if `cursor_updates` are committed."""
         columns = schema.new_columns(self.store, self.capacity, self.streams)
-        then += [(self, "schema", schema), (self, "columns", columns)]
+        cursor_updates += [(self, "schema", schema), (self, "columns", columns)]
         return columns
 
-    def widen(self, added: Schema) -> None:
+    def add_fields(self, added: Schema) -> None:
         """Adds columns of zeros, for fields that the table does not have yet."""
         schema = Schema.from_json(self.require_schema().to_json() + added.to_json())
         columns, specs = self.columns.copy(), added.field_specs(self.capacity, self.streams)
@@ -135,21 +139,21 @@ class Table:
         columns = [named[name] for name in schema.names]
         self.store.commit([(self, "schema", schema), (self, "columns", columns)])
 
-    def clear(self, then: list[Assignment]) -> None:
-        """Makes every row zeros again, together with the assignments of `then`."""
+    def clear(self, cursor_updates: list[Assignment]) -> None:
+        """Makes every row zeros again, together with the assignments of `cursor_updates`."""
         if self.schema is not None:
             columns = self.schema.new_columns(self.store, self.capacity, self.streams)
-            self.store.commit([*then, (self, "columns", columns)])
+            self.store.commit([*cursor_updates, (self, "columns", columns)])
 
     def select(self, fields: Fields) -> Selection:
         schema = self.schema or self.require_schema()
         return schema.everything if fields is None else schema.select(fields)
 
-    def read(self, rows: Refs | Draw, chosen: Selection) -> Any:
+    def read(self, rows: Refs, chosen: Selection) -> Any:
         """These rows as a batch: normalised, on the device, and nested like an item."""
         return chosen.nest(self.tensors(rows, chosen))
 
-    def tensors(self, rows: Refs | Draw, chosen: Selection) -> list[torch.Tensor]:
+    def tensors(self, rows: Refs, chosen: Selection) -> list[torch.Tensor]:
         """A tensor for each chosen column."""
         columns = self.columns
         if len(chosen.columns) < len(columns):

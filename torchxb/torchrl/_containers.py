@@ -21,13 +21,17 @@ Outline: TypeAlias = dict[str, Any] | None
 _BUILT_IN = {"dict": dict, "tuple": tuple, "list": list}
 
 
-def tensors_of(data: Any, path: Path = ()) -> Iterator[tuple[Path, torch.Tensor]]:
-    """Each tensor in `data`, with the keys that lead to it."""
+def tensors_of(data: Any, path: Path = ()) -> dict[Path, torch.Tensor]:
+    """Each tensor in `data`, by the keys that lead to it."""
     if isinstance(data, torch.Tensor):
-        yield path, data
-    else:
-        for key, member in _members(data, path):
-            yield from tensors_of(member, (*path, key))
+        return {path: data}
+    tensors = {}
+    for key, member in _members(data, path):
+        if type(member) is torch.Tensor:
+            tensors[(*path, key)] = member
+        else:
+            tensors |= tensors_of(member, (*path, key))
+    return tensors
 
 
 def outline_of(data: Any, batch_axes: int, earlier: Outline = None) -> Outline:
@@ -88,6 +92,8 @@ def check_outline(outline: Outline, shapes: dict[Path, tuple[int, ...]]) -> None
 
 
 def _members(data: Any, path: Path) -> Iterable[tuple[str, Any]]:
+    if type(data) is TensorDict:
+        return data.items()
     if isinstance(data, TensorDictBase) and not is_non_tensor(data):
         return data.items()
     if is_tensorclass(data) and not is_non_tensor(data):

@@ -20,7 +20,7 @@ from torchxb._table.table import Table
 from torchxb.torchrl._containers import Outline, build, check_outline, outline_of, tensors_of
 from torchxb.torchrl._deferred import DeferredTensor, Source
 from torchxb.torchrl._streams import Streams, largest_pair
-from torchxb_kernels.interface import Array, Refs
+from torchxb_kernels.interface import Array, Refs, Rows
 
 # The first write fixes the number of streams. It may hold only one worker's environments.
 _FEWEST_STREAMS, _MOST_STREAMS = 64, 1 << 16
@@ -45,6 +45,8 @@ class Contents:
         self._streams = Streams(self.table.streams if self.table.schema else _MOST_STREAMS)
         self._copies: WeakSet[Source] = WeakSet()  # those that must be frozen before a write
         self._viewed: list[tuple[torch.Tensor, int]] = []  # `view`'s plain tensors, and addresses
+        # How many environments or steps lie side by side after the first axis.
+        self._lanes = min(math.prod(self.shape[1:]), _MOST_STREAMS)
         self._note_columns()
 
     def _note_columns(self) -> None:
@@ -57,28 +59,38 @@ class Contents:
         with torch.inference_mode(False):
             return torch.arange(self.table.capacity, device="cpu").view(self.shape)
 
-    def write(self, rows: torch.Tensor, data: Any, batch_axes: int) -> None:
-        """Stores `data`, whose first `batch_axes` are broadcast to `rows`.
+    def rows_at(self, index: Any) -> Refs:
+        """The rows that an index names. A writer's index needs no look at the `grid`."""
+        outer: tuple[int, ...]
+        if type(index) is int and 0 <= index < self.shape[0]:
+            first, outer = index, ()
+        elif places := consecutive(index, self.shape[0]):
+            first, outer = places.start, (len(places),)
+        else:
+            return self.grid[index].numpy()
+        inner = self.table.capacity // self.shape[0]
+        rows = np.arange(first * inner, (first + math.prod(outer)) * inner, dtype=np.int64)
+        return rows.reshape((*outer, *self.shape[1:]))
+
+    def write(self, rows: Refs, data: Any, batch_axes: int) -> None:
+        """Stores `data`, whose first `batch_axes` are broadcast to `rows`. Callers hold the lock.
 
         As in a TensorDict, a field that it lacks is left alone, and a new one is zeros elsewhere.
         """
-        tensors, table = dict(tensors_of(data)), self.table
-        with table.store.lock:
+        tensors, table = tensors_of(data), self.table
+        if table.schema is None or not tensors.keys() <= self.columns.keys():
             new = {path: tensor for path, tensor in tensors.items() if path not in self.columns}
-            if not new and table.schema:
-                self._write(rows, tensors)
-                return
             added = self._schema_of(new, batch_axes)
             outline = outline_of(data, batch_axes, self.outline)
             if table.schema is None:
                 self._write_first(rows, tensors, added)
                 self.outline = outline
                 return
-            self._arrays(rows, tensors, [*table.schema.leaves, *added.leaves])  # It checks them.
-            table.widen(added)
+            _arrays(rows, tensors, [*table.schema.leaves, *added.leaves])  # This checks them.
+            table.add_fields(added)
             self.outline = outline
             self._note_columns()
-            self._write(rows, tensors)
+        self._write(rows, tensors)
 
     def _schema_of(self, tensors: Mapping[Path, torch.Tensor], batch_axes: int) -> Schema:
         if not tensors:
@@ -97,60 +109,30 @@ class Contents:
         return Schema.infer(root["item"], False, self.table.store.options)
 
     def _write_first(
-        self, rows: torch.Tensor, tensors: Mapping[Path, torch.Tensor], schema: Schema
+        self, rows: Refs, tensors: Mapping[Path, torch.Tensor], schema: Schema
     ) -> None:
         table = self.table
-        at, values = self._arrays(rows, tensors, schema.leaves)
-        streams = self._streams.assign(values, largest_pair(schema), at % self._lanes)
+        at, values = _arrays(rows, tensors, schema.leaves)
+        streams = self._streams.assign(values, largest_pair(schema), at, self._lanes)
         table.streams = self._streams.limit = max(self._streams.used, self._lanes, _FEWEST_STREAMS)
-        listed = [values[leaf.path] for leaf in schema.leaves]
-        table.write(schema, listed, at, streams, False, [(self, "_used", _end(at))])
+        used = max(at, default=-1) + 1
+        table.write(schema, [*values.values()], _index(at), streams, False, [(self, "_used", used)])
         self._note_columns()
 
-    def _write(self, rows: torch.Tensor, tensors: Mapping[Path, torch.Tensor]) -> None:
+    def _write(self, rows: Refs, tensors: Mapping[Path, torch.Tensor]) -> None:
         table, schema = self.table, self.table.require_schema()
-        at, values = self._arrays(rows, tensors, schema.leaves)
-        if not len(at) or not values:
+        at, values = _arrays(rows, tensors, schema.leaves)
+        if not at or not values:
             return
         self._freeze_copies()
-        streams, end = self._streams.assign(values, self._pair, at % self._lanes), _end(at)
+        streams, end = self._streams.assign(values, self._pair, at, self._lanes), max(at) + 1
         used = max(self._used, end)
         if len(values) == len(schema.leaves):
-            table.write(schema, [*values.values()], at, streams, end < used, [])
+            table.write(schema, [*values.values()], _index(at), streams, end < used, [])
         else:
-            table.rewrite({self.columns[path]: v for path, v in values.items()}, at, streams, used)
+            by_column = {self.columns[path]: value for path, value in values.items()}
+            table.rewrite(by_column, np.array(at, np.int64), streams, used)
         self._used = used
-
-    @property
-    def _lanes(self) -> int:
-        return min(max(self.shape[1:].numel(), 1), _MOST_STREAMS)
-
-    @staticmethod
-    def _arrays(
-        rows: torch.Tensor, tensors: Mapping[Path, torch.Tensor], leaves: list[Leaf]
-    ) -> tuple[Refs, dict[Path, Array]]:
-        """Distinct rows along one axis, and the values for them in the order of `leaves`."""
-        at, values = rows.numpy(), {}
-        for leaf in leaves:
-            if leaf.path in tensors:
-                array = leaf.convert(tensors[leaf.path])
-                if array.shape != at.shape + leaf.shape:
-                    array = _broadcast(leaf, array, at.shape)
-                values[leaf.path] = array
-        # Of a row that is named twice, as by a batch larger than the storage, the last counts.
-        if at.size > 1 and len(set(at.ravel().tolist())) < at.size:
-            _, from_end = np.unique(at.ravel()[::-1], return_index=True)
-            last = np.unravel_index(np.sort(at.size - 1 - from_end), at.shape)
-            return at[last], {path: array[last] for path, array in values.items()}
-        if at.ndim == 1 or not values:
-            return np.ascontiguousarray(at).ravel(), values
-        # Steps go in the order of the largest field's memory, so that merging axes copies nothing.
-        strides = max(values.values(), key=lambda array: array.nbytes).strides
-        axes = sorted(range(at.ndim), key=lambda axis: -strides[axis])
-        for path, array in values.items():
-            array = array.transpose(*axes, *range(at.ndim, array.ndim)) if at.ndim else array
-            values[path] = array.reshape(at.size, *array.shape[at.ndim :])
-        return at.transpose(axes).ravel(), values
 
     def read(self, rows: torch.Tensor) -> Any:
         """These rows, decoded and on the device."""
@@ -169,7 +151,7 @@ class Contents:
 
     def _write_column(self, path: Path, rows: torch.Tensor, tensor: torch.Tensor) -> None:
         with self.table.store.lock:
-            self._write(rows, {path: tensor})
+            self._write(rows.numpy(), {path: tensor})
 
     def view(self) -> Any:
         """Every row, with nothing decoded. In-place changes to it are stored."""
@@ -254,8 +236,49 @@ def _can_be_viewed(column: Column, device: torch.device) -> bool:
     return isinstance(column, np.ndarray) and device.type == "cpu"
 
 
-def _end(rows: Refs) -> int:
-    return int(rows.max(initial=-1)) + 1
+def consecutive(index: Any, length: int) -> range:
+    """The places that an index names, if it is a tensor that counts up within `length`."""
+    if type(index) is torch.Tensor and index.dtype == torch.int64 and index.ndim == 1:
+        places = index.tolist()
+        if places and 0 <= places[0] <= length - len(places):
+            run = range(places[0], places[0] + len(places))
+            return run if places == list(run) else range(0)
+    return range(0)
+
+
+def _index(rows: list[int]) -> Rows:
+    """A slice if the rows are consecutive, since the store then writes them in one native call."""
+    if rows and rows == list(range(rows[0], rows[0] + len(rows))):
+        return slice(rows[0], rows[-1] + 1)
+    return np.array(rows, np.int64)
+
+
+def _arrays(
+    rows: Refs, tensors: Mapping[Path, torch.Tensor], leaves: list[Leaf]
+) -> tuple[list[int], dict[Path, Array]]:
+    """Distinct rows along one axis, and the values for them in the order of `leaves`."""
+    values, shape = {}, rows.shape
+    for leaf in leaves:
+        if (tensor := tensors.get(leaf.path)) is not None:
+            array = leaf.convert(tensor)
+            if array.shape != shape + leaf.shape:
+                array = _broadcast(leaf, array, shape)
+            values[leaf.path] = array
+    listed = rows.ravel().tolist()
+    # Of a row that is named twice, as by a batch larger than the storage, the last counts.
+    if len(set(listed)) < len(listed):
+        _, from_end = np.unique(listed[::-1], return_index=True)
+        last = np.unravel_index(np.sort(rows.size - 1 - from_end), shape)
+        return rows[last].tolist(), {path: array[last] for path, array in values.items()}
+    if rows.ndim == 1 or not values:
+        return listed, values
+    # Steps go in the order of the largest field's memory, so that merging axes copies nothing.
+    strides = max(values.values(), key=lambda array: array.nbytes).strides
+    axes = sorted(range(rows.ndim), key=lambda axis: -strides[axis])
+    for path, array in values.items():
+        array = array.transpose(*axes, *range(rows.ndim, array.ndim)) if rows.ndim else array
+        values[path] = array.reshape(rows.size, *array.shape[rows.ndim :])
+    return rows.transpose(axes).ravel().tolist(), values
 
 
 def _broadcast(leaf: Leaf, array: Array, rows: tuple[int, ...]) -> Array:

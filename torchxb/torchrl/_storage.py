@@ -157,7 +157,7 @@ class CompressedStorage(StoreOwner, TensorStorage):  # type: ignore[misc]
                 _writers.require_no_gap(self, cursor)
             self._drop_detached_view()
             contents = self._contents if self.initialized else self._first_contents(cursor, data)
-            rows, known = contents.grid[_on_host(cursor)], len(contents.columns)
+            rows, known = contents.rows_at(_on_host(cursor)), len(contents.columns)
             batch_axes = data.batch_dims if is_tensor_collection(data) else rows.ndim
             try:
                 contents.write(rows, data, batch_axes)
@@ -174,7 +174,7 @@ class CompressedStorage(StoreOwner, TensorStorage):  # type: ignore[misc]
     def _first_contents(self, cursor: Any, data: Any) -> Contents:
         if isinstance(cursor, tuple):
             raise ValueError("the first write fixes the storage's shape: index only its first axis")
-        first = next((tensor for _, tensor in tensors_of(data)), None)
+        first = next(iter(tensors_of(data).values()), None)
         if first is None:
             raise ValueError("there is no tensor in the data")
         axes = 1 if isinstance(cursor, slice) else torch.as_tensor(cursor).ndim

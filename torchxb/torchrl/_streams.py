@@ -28,20 +28,25 @@ class Streams:
         self._free: list[int] = []
 
     def assign(
-        self, values: Mapping[Path, Array], pair: tuple[Path, Path] | None, lanes: Refs
+        self,
+        values: Mapping[Path, Array],
+        pair: tuple[Path, Path] | None,
+        rows: list[int],
+        lanes: int,
     ) -> Refs:
         """A stream for each step, from the best evidence that there is.
 
         That is a collector's trajectory ids; else a `pair` of fields, of which a step's first
-        repeats the second of the step before; else episode numbers; else the `lanes`.
+        repeats the second of the step before; else episode numbers; else the row's place among
+        the `lanes` rows that lie side by side.
         """
-        count = len(lanes)
+        count = len(rows)
         keys: Sequence[Hashable] | None = _scalars(values.get(_TRAJECTORY), count)
         next_keys = keys
         if keys is None and pair and pair[0] in values and pair[1] in values:
             keys, next_keys = _fingerprints(values[pair[0]], values[pair[1]])
         if keys is None or next_keys is None:
-            keys = next_keys = _scalars(values.get(_EPISODE), count) or lanes.tolist()
+            keys = next_keys = _scalars(values.get(_EPISODE), count) or [r % lanes for r in rows]
         ends = _scalars(values.get(_DONE), count) or [False] * count
         streams = []
         for key, next_key, is_end in zip(keys, next_keys, ends, strict=True):

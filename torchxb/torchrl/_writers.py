@@ -6,7 +6,6 @@ written. After a refusal, the next append would thus skip rows that samplers go 
 
 from typing import Any
 
-import numpy as np
 import torch
 from torchrl.data import RoundRobinWriter
 
@@ -16,9 +15,9 @@ def rewind(storage: Any, index: Any, length: int) -> None:
 
     `length` is the capacity along the storage's first axis.
     """
-    if not len(rows := _appended_rows(index)):
+    if not (rows := _appended_rows(index)):
         return
-    first, last = int(rows[0]), storage._last_cursor_index
+    first, last = rows[0], storage._last_cursor_index
     if first != (0 if last is None or not len(storage) else (last + 1) % length):
         return  # It does not follow the last append, so the user called `set`.
     for buffer in storage._attached_entities:
@@ -32,21 +31,18 @@ def rewind(storage: Any, index: Any, length: int) -> None:
 
 def require_no_gap(storage: Any, index: Any) -> None:
     """Refuses a buffer's append beyond the stored steps, from a writer that was not rewound."""
-    if not storage._attached_entities or storage._is_full:
-        return
-    rows = _appended_rows(index)
-    stored = storage._len_along_dim0 if len(storage) else 0
-    beyond = rows[rows >= stored]
-    if len(beyond) and beyond.min() > stored:
+    stored = storage._len_along_dim0 or 0
+    first = min((row for row in _appended_rows(index) if row >= stored), default=stored)
+    if first > stored and storage._attached_entities and not storage._is_full:
         raise RuntimeError(
-            f"this append at row {beyond.min()} would leave row {stored} unwritten, for samplers "
+            f"this append at row {first} would leave row {stored} unwritten, for samplers "
             "to draw. The writer's cursor is ahead of the storage, as after a refused write: "
             "extend a new buffer with buffer[:]"
         )
 
 
-def _appended_rows(index: Any) -> np.ndarray[Any, Any]:
+def _appended_rows(index: Any) -> list[int]:
     """The rows of an index such as writers pass, which is an integer or a tensor of them."""
     if isinstance(index, torch.Tensor) and index.dtype == torch.int64:
-        return index.numpy(force=True).ravel()
-    return np.array([index] if isinstance(index, int) else [], np.int64)
+        return index.numpy(force=True).ravel().tolist()  # type: ignore[no-any-return]
+    return [index] if isinstance(index, int) else []
