@@ -38,14 +38,13 @@ class Ring:
     def __init__(self, shape, capacity, streams=2, **options):
         self.store, self.columns = new_columns(shape, capacity, streams, **options)
         self.field = self.columns[0]._field
-        self.receiver, self.count = transfer.Receiver(self.field), 0
-        self.store._receivers[self.field] = self.receiver
+        self.count = 0
         self.expected = np.zeros((2, capacity, *shape), np.uint8)
 
     def take(self, sender, count):
         values, items = sender.send(count)
         rows = (self.count + np.arange(count)) % len(self.columns[0])
-        self.store.receive(RowSpec("ab"), self.columns, values, rows, True)
+        self.store.write(RowSpec("ab"), self.columns, values, rows, np.zeros_like(rows), True)
         self.expected[:, rows], self.count = items, self.count + count
 
     def assert_valid(self):
@@ -97,7 +96,7 @@ def test_any_receiver_can_take_any_batch():
 
 def test_a_block_that_was_not_committed_is_not_linked_to():
     sender, ring = Sender(sprite_stacks(20)), Ring((4, 84, 84), 10)
-    ring.receiver.receive(sender.send(5)[0][0])
+    transfer.receiver_of(ring.field).receive(ring.field, sender.send(5)[0])
     ring.take(sender, 5)
     ring.assert_valid()
 
@@ -114,5 +113,6 @@ def test_single_items_from_many_senders_take_the_memory_of_one_batch_each(monkey
         ring.assert_valid()
         held.append(ring.field.pages.held_bytes)
         if count == 1:
-            assert len(ring.receiver._recent) + len(ring.receiver._earlier) < 450
+            receiver = transfer.receiver_of(ring.field)
+            assert len(receiver._recent) + len(receiver._earlier) < 450
     assert held[0] <= 1.05 * held[1]
