@@ -13,6 +13,7 @@ from torchxb._core.lock import commit
 from torchxb._core.resuming import last_turn
 from torchxb._core.values import conform, reshaped
 from torchxb._store.budget import Budget
+from torchxb._store.transfer import Encoded, receiver_of
 from torchxb_kernels.interface import Array, Assignment, Block, HostKernels, Refs, Rows
 
 _CHEAP_COPY_BYTES = 1 << 24
@@ -76,12 +77,16 @@ class GeneralWrite:
         self._blocks: dict[Field, Block] = {}
         self._replaced: dict[Field, list[int]] = {}  # the references that the rows now hold
         self._compactions: dict[Field, Compaction] = {}
+        self._receipts: list[Assignment] = []  # These tell receivers that their blocks were stored.
 
     def encode(self, streams: Refs, budget: Budget, encoded: Mapping[Field, Block]) -> None:
         """Puts references in place of each field's values. Some fields are `encoded` already."""
         names, values, stored = self._spec.names, self._values, self._target.stored
         for field, members in self._target.groups.items():
             block, arrays, replaced = encoded.get(field), [], []
+            if type(values[members[0]]) is Encoded:  # by another process
+                block, receipt = receiver_of(field).receive(field, [values[c] for c in members])
+                self._receipts.append(receipt)
             for c in members:
                 old = stored[c][self._at]
                 replaced += old.ravel().tolist()
@@ -138,7 +143,7 @@ class GeneralWrite:
 
     def _commit(self, cursor_updates: Sequence[Assignment]) -> None:
         target, at, any_shape = self._target, self._at, self._spec.any_shape
-        assignments = [*self._stage(), *cursor_updates]
+        assignments = [*self._stage(), *self._receipts, *cursor_updates]
         if self._kernels.fits(target.stored, self._values, at, any_shape, 0):
             put = self._kernels.put, target.stored, self._values, at, any_shape, ()
             if not commit(assignments, put):

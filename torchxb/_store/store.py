@@ -36,7 +36,6 @@ from torchxb._delivery.delivery import Delivery
 from torchxb._store.budget import Budget
 from torchxb._store.general_write import ColumnSet, GeneralWrite, RowSpec
 from torchxb._store.ranges import ADD, DECODE, GATHER, profiler
-from torchxb._store.transfer import Receiver
 from torchxb_kernels.interface import Array, Assignment, Block, Refs, Rows
 from torchxb_kernels.selection import Index
 
@@ -67,7 +66,6 @@ class Store:
         self.delivery = Delivery(options, device, self.kernels, self.guard, in_epochs)
         self.outputs = self.delivery.outputs
         self.draw = self.kernels.draw  # `RandomState(bits).randint(0, bound, count)`
-        self._receivers: dict[Field, Receiver] = {}
         self._budget = Budget(options.byte_limit)
         self._fields: dict[str, Field] = {}
         self._target = ColumnSet.of([])
@@ -178,16 +176,7 @@ class Store:
         cursor_updates: Sequence[Assignment] = (),
     ) -> None:
         """Like `write`, for the values that `Sender.encode` made in another process."""
-        target, encoded = ColumnSet.of(columns), {}
-        write = GeneralWrite(self.kernels, spec, target, values, at)
-        for field, members in target.groups.items():
-            if field not in self._receivers:
-                self._receivers[field] = Receiver(field)
-            encoded[field] = self._receivers[field].receive(values[members[0]])
-        write.encode(at, self._budget, encoded)
-        if self._budget.is_due(len(at)):
-            write.check(self._budget, _used_rows(columns, at, wrapped))
-        write.commit(cursor_updates)
+        self.write(spec, columns, values, at, np.zeros_like(at), wrapped, cursor_updates)
 
     def rewrite(
         self,
