@@ -1,7 +1,9 @@
-"""Each DataLoader worker and epoch draws its own batches, and a seeded run repeats."""
+"""Each DataLoader worker, epoch, fork and rank draws its own batches, and a seeded run repeats."""
 
 import copy
+import multiprocessing
 import pickle
+import sys
 from collections import defaultdict
 
 import numpy as np
@@ -10,6 +12,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from torchxb import PrioritizedSampler, TensorBuffer
+from torchxb._sampling import randomness
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(use of fork|This DataLoader will create)")
 
@@ -159,3 +162,83 @@ def test_with_no_new_seed_copies_go_on_from_the_same_state(tmp_path):
     for each in copies:
         assert torch.equal(next(each.minibatches(8)), order)
         assert torch.equal(each.sample(8), expected)
+
+
+def in_forks(work, count=2):
+    """What `work(number)` returns in each of some forked processes."""
+    context, results = multiprocessing.get_context("fork"), []
+    pipes = [context.Pipe() for _ in range(count)]
+    forks = [
+        context.Process(target=lambda n=n: pipes[n][1].send(work(n))) for n in range(len(pipes))
+    ]
+    for fork in forks:
+        fork.start()
+    for fork, (pipe, _) in zip(forks, pipes, strict=True):
+        fork.join(60)
+        assert fork.exitcode == 0
+        results.append(pipe.recv())
+    return results
+
+
+def batch_and_order(buffer, earlier_draws=0):
+    batch = buffer.sample(8).tolist()
+    buffer.sample(earlier_draws)
+    return str(batch), next(buffer.minibatches(8)).tolist()
+
+
+def test_forks_draw_their_own_in_one_order_and_a_seeded_run_repeats(tmp_path):
+    def run():
+        buffer = numbered()
+        return in_forks(lambda n: batch_and_order(buffer, 5 * n))
+
+    numbered().save(tmp_path / "saved")
+    loaded = in_forks(lambda n: batch_and_order(TensorBuffer.load(tmp_path / "saved"), 5 * n))
+    for (first, order), (second, same_order) in run(), loaded:
+        assert len({first, second, batch_and_order(numbered())[0]}) == 3
+        assert order == same_order
+    assert run() == run()
+    assert in_forks(lambda _: batch_and_order(numbered(7))) == [batch_and_order(numbered(7))] * 2
+
+
+@pytest.mark.parametrize("saved_by", [None, "0"])
+def test_ranks_draw_their_own_from_one_file_and_go_on_from_their_own(
+    saved_by, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    if saved_by:
+        monkeypatch.setenv("RANK", saved_by)
+    numbered().save(tmp_path / "saved")
+    batches, orders, in_workers = set(), [], set()
+    for rank in 0, 1, 2, 1:
+        monkeypatch.setenv("RANK", str(rank))
+        buffer = TensorBuffer.load(tmp_path / "saved")
+        dataset = Samples(lambda buffer=buffer: buffer.sample(8))
+        torch.manual_seed(0)
+        loader = DataLoader(dataset, None, num_workers=1, multiprocessing_context="fork")
+        in_workers |= {drawn["ids"] for drawn in loader}
+        batch, order = batch_and_order(buffer, 5 * rank)
+        batches.add(batch)
+        orders.append(order)
+        buffer.save(tmp_path / "own")
+        assert batch_and_order(TensorBuffer.load(tmp_path / "own")) == batch_and_order(buffer)
+    assert len(batches) == len(in_workers) == 3
+    assert orders == [orders[0]] * 4
+
+
+def test_a_rank_that_is_known_only_after_loading_counts(monkeypatch, tmp_path):
+    numbered().save(tmp_path / "saved")
+
+    def as_rank(rank):
+        # As on two machines, nothing but the process group tells the ranks apart.
+        randomness._forks[:] = [0]
+        multiprocessing.current_process()._identity = ()
+        buffer = TensorBuffer.load(tmp_path / "saved")
+        first, address = buffer.sample(8).tolist(), f"file://{tmp_path}/group"
+        torch.distributed.init_process_group("gloo", address, rank=rank, world_size=2)
+        torch.distributed.barrier()
+        return first, buffer.sample(8).tolist()
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    (before, after), (same, other) = in_forks(as_rank)
+    assert before == same
+    assert after != other
