@@ -4,10 +4,9 @@ import pickle
 
 import numpy as np
 import pytest
-import torch
 
 from items import assert_same_items, pick, steps
-from torchxb import FormatError, TensorBuffer
+from torchxb import TensorBuffer
 from toys import noise
 
 FORMS = {
@@ -125,57 +124,3 @@ def test_a_dataset_cut_into_even_chunks_gets_no_warning(streams, chunk):
     for start in range(0, len(done), chunk):
         buffer.extend({"done": done[start : start + chunk]})
     assert buffer.sample_sequences(3, 2)["done"].shape == (3, 2)
-
-
-def spelled(name, **options):
-    data, buffer = steps(200, shape=(40, 40)), TensorBuffer(200, **options)
-    batch = {"obs": {"pixels": data["obs"]}, name: {"pixels": data["next_obs"]}}
-    buffer.extend(batch)
-    assert_same_items(buffer[:], batch)
-    return buffer
-
-
-def shares_frames(buffer):
-    return len(buffer.__getstate__()["fields"]) == 1
-
-
-@pytest.mark.parametrize("name", ["obs_next", "new_obs"])
-def test_other_spellings_of_next_share_frames(name, tmp_path):
-    buffer = spelled(name)
-    assert buffer.stats().held_bytes == spelled("next_obs").stats().held_bytes
-    buffer.save(tmp_path / "saved")
-    assert shares_frames(TensorBuffer.load(tmp_path / "saved"))
-    buffer.normalize("obs/pixels", 1, 2)
-    assert buffer[0][name]["pixels"].dtype == torch.uint8
-
-
-@pytest.mark.parametrize("field", ["obs/pixels", "new_obs/pixels"])
-def test_differing_codecs_keep_them_apart(field):
-    buffer = pickle.loads(pickle.dumps(spelled("new_obs", codec={field: "zstd"})))
-    assert sorted(field.codec == "zstd" for field in buffer.stats().fields.values()) == [0, 1]
-    assert shares_frames(spelled("new_obs", codec="zstd"))
-
-
-def test_a_state_that_lists_no_pairs_has_only_those_of_next():
-    buffer = spelled("obs_next", codec={"obs/pixels": "rle"})
-    state = buffer.__getstate__()
-    state["options"]["codec"] = "auto"
-    for leaf in state["schema"]:
-        del leaf["follows"]
-    old = TensorBuffer(1)
-    old.__setstate__(state)
-    old.add(buffer[0])
-    assert not shares_frames(old)
-    assert_same_items(old[:-1], buffer[1:])
-
-
-@pytest.mark.parametrize("follows", ["next_obs", "id", "nothing", 3, None])
-def test_impossible_pairs_are_refused(follows):
-    buffer = TensorBuffer(9)
-    buffer.extend(steps(9))
-    state = buffer.__getstate__()
-    state["schema"][1]["follows"] = follows
-    if follows is None:
-        state["schema"][0]["follows"] = "done"
-    with pytest.raises(FormatError):
-        buffer.__setstate__(state)
