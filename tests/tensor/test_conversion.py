@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import threading
 
 import numpy as np
 import pytest
@@ -49,16 +50,55 @@ class WithCosts(TensorBuffer):
         super().add(item)
 
 
-def test_attributes_that_a_copy_or_a_file_lacks_are_named(tmp_path):
-    buffer, path = WithCosts(2), tmp_path / "saved"
+def test_files_and_conversions_keep_attributes(tmp_path):
+    buffer = WithCosts(2)
     buffer.add(1, cost=3)
-    with pytest.warns(RuntimeWarning, match=r"converted.*\['costs', 'last_cost'\]") as given:
-        assert len(buffer.converted()) == 1
-    assert [warning.filename for warning in given] == [__file__]
-    for saved in buffer, PrioritizedSampler(buffer):
-        with pytest.warns(RuntimeWarning, match=r"save.*\['costs', 'last_cost', 'limit'\]"):
-            saved.save(path)
-        assert len(WithCosts.load(path)) == 1
+    buffer.save(tmp_path / "buffer")
+    PrioritizedSampler(buffer).save(tmp_path / "sampler")
+    copies = [buffer.converted(), *map(WithCosts.load, tmp_path.iterdir())]
+    buffer.add(2, cost=4)
+    for each in *copies, PrioritizedSampler.load(tmp_path / "sampler").buffer:
+        assert (each.costs.tolist(), each.last_cost, each.limit) == ([3, 0], 3, 25)
+
+
+class WithLock(TensorBuffer):
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.lock, self.count = threading.Lock(), 0
+
+
+class WithListedLock(WithLock):
+    not_saved = ("lock",)
+
+
+def test_what_is_not_plain_data_is_refused_unless_the_constructor_makes_it_again(tmp_path):
+    path, buffer = tmp_path / "saved", WithLock(2)
+    for call in buffer.save, PrioritizedSampler(buffer).save, lambda _: buffer.converted():
+        with pytest.raises(ValueError, match=r"cannot keep 'lock'.*not_saved"):
+            call(path)
+    assert not path.exists()
+    buffer = WithListedLock(2)
+    buffer.add(1)
+    buffer.count = 7
+    buffer.save(path)
+    for each in WithListedLock.load(path), buffer.converted():
+        assert (len(each), each.count, each.lock.locked()) == (1, 7, False)
+
+
+def test_a_normalised_field_is_rewritten_only_in_stored_units():
+    buffer = TensorBuffer(4)
+    buffer.extend({"obs": np.arange(100, 104), "next_obs": np.arange(101, 105), "r": np.zeros(4)})
+    buffer.normalize("obs", 100, 2)
+    before = buffer[:]
+    for write in (
+        lambda: buffer.__setitem__(3, buffer[3]),
+    ):
+        with pytest.raises(ValueError, match=r"obs' is normalised.*stored_units=True"):
+            write()
+    assert_same_items(buffer[:], before)
+    buffer.update(3, {"r": 1})
+    buffer.update(3, {"obs": 110}, stored_units=True)
+    assert (buffer[3]["r"], buffer[3]["obs"]) == (1, 5)
 
 
 def test_pickles_keep_attributes():

@@ -9,20 +9,21 @@ import torch
 from torch.utils.data import Dataset
 from typing_extensions import Unpack
 
-from torchxb._core.attributes import assign, attributes_of, warn_of_lost
+from torchxb._core import attributes
 from torchxb._core.backends import Backend
 from torchxb._core.options import Directory, Options, OptionValues, Storage
 from torchxb._core.stats import Stats
 from torchxb._core.values import whole_number
 from torchxb._datasets.datasets import d4rl_chunks, minari_chunks
 from torchxb._delivery.download import on_host
+from torchxb._io.archive import refusing_damage
 from torchxb._io.atomic import FilePath
 from torchxb._io.mapped import send_by_path
 from torchxb._sampling.ids import as_ids, ids_by_age, require_issued, stored_ids
 from torchxb._sampling.offsets import Around
 from torchxb._sampling.randomness import RandomSource
 from torchxb._store.store import Store, StoreOwner
-from torchxb._table.fields import Fields, Selection
+from torchxb._table.fields import Fields, Selection, name_of
 from torchxb._table.moments import mean_std
 from torchxb._table.table import Table
 from torchxb._tensor.conversion import copy_newest
@@ -287,18 +288,19 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
             rows = ring.rows_of(stored_ids(ids, ring.ids))
             return ring.table.read(rows, ring.table.select(fields))
 
-    def update(self, ids: Any, values: Any) -> None:
+    def update(self, ids: Any, values: Any, *, stored_units: bool = False) -> None:
         """Replaces some fields of stored items: all that is given, or if it is refused, nothing.
 
         An id that is gone is skipped. Of an id that is given twice, the last value counts.
 
         :param ids: One id, or several in any shape, such as those of `sample_sequences`
         :param values: A dict of the fields to replace, nested or with keys joined by `/`. Each has
-            the leading axes of `ids`, and is stored as `add` would store it, whatever `normalize`
-            says. A field's `next_` partner is left alone
+            the leading axes of `ids`. A field's `next_` partner is left alone
+        :param stored_units: Says that the values are as `add` takes them, and not normalised as
+            reading gives them. A field that `normalize` has been given needs this
         :raises TypeError: If an id is not a whole number, or a value is not made of plain numbers
-        :raises ValueError: If an id was never issued, there is no such field, or a value does not
-            fit its field and the ids
+        :raises ValueError: If an id was never issued, there is no such field, a value does not fit
+            its field and the ids, or a field is normalised and `stored_units` is not set
         :raises MemoryError: If the buffer would pass `max_bytes`
         :raises OSError: If the disk of `directory` is full
         """
@@ -310,20 +312,19 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
     def __setitem__(self, index: Any, items: Any) -> None:
         """Replaces whole items by age. They keep their ids, their streams and their priorities.
 
-        Values are in stored units, as for `add`, while reading gives normalised ones. So writing
-        back an item that was read changes its normalised fields: use `update` for the others.
-
         :param index: An integer, a slice, integers or a boolean mask
         :param items: One item for an integer, and otherwise a batch
         :raises IndexError: If an index is out of range
         :raises TypeError: If the index is of any other kind, or a value is not plain numbers
-        :raises ValueError: If the keys, a shape or a value do not fit the fields and the index
+        :raises ValueError: If the keys, a shape or a value do not fit the fields and the index, or
+            a field is normalised
         :raises MemoryError: If the buffer would pass `max_bytes`
         :raises OSError: If the disk of `directory` is full
         """
         ring = self._ring
         with ring.lock:
             ids, schema = ids_by_age(index, ring.ids), ring.table.require_schema()
+            _refuse_normalized(ring.table, items)
             values = schema.flatten_some(items, ids.shape)
             if missing := [name for c, name in enumerate(schema.names) if c not in values]:
                 raise ValueError(
@@ -417,7 +418,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         """Copies the newest items to a new buffer. Settings that are left out stay the same.
 
         Ids start again, and each stream keeps its number unless `streams` differs. A subclass's
-        attributes are as its constructor sets them, and a warning names those that may differ.
+        constructor is called, and the copy then gets copies of the attributes that `save` keeps.
 
         :param capacity: The new buffer's capacity
         :param streams: Its number of streams. If that differs, the old streams are laid end to end
@@ -427,10 +428,12 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         :param seed: Its seed. With None, it goes on from the state of this buffer's generator
         :param options: Other keyword arguments for `TensorBuffer`, such as `codec` and `max_bytes`
         :return: The new buffer
-        :raises ValueError: If an option is unknown, or `boundary` is not a field of one value
+        :raises ValueError: If an option is unknown, `boundary` is not a field of one value, or an
+            attribute cannot be kept
         """
         ring, table = self._ring, self._ring.table
         with ring.lock:
+            kept = attributes.copied(self, own_attributes(self))
             chosen: dict[str, Any] = {**asdict(self._store.options), **options}
             copy = type(self)(
                 table.capacity if capacity is None else capacity,
@@ -440,7 +443,8 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
             )
             copy._ring.random = ring.random.copy() if seed is None else RandomSource(seed)
             copy_newest(ring, copy._ring, boundary)
-        warn_of_lost("converted", type(self), own_attributes(self), own_attributes(copy))
+        for name, value in kept.items():
+            attributes.assign(copy, name, value)
         return copy
 
     @classmethod
@@ -495,14 +499,15 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
     def save(self, path: FilePath) -> None:
         """Writes the buffer to a file, still compressed.
 
-        Attributes that a subclass has added are left out, and a warning names them.
+        Attributes that you or a subclass have set are kept, if they are plain data. A subclass
+        lists those that its constructor makes again in a class attribute, `not_saved = ("log",)`.
 
         :param path: The file's name, to which no suffix is added
         :raises OSError: If the file cannot be written. An older file there is then still whole
+        :raises ValueError: If an attribute is not plain data, and not listed in `not_saved`
         """
         with self._ring.lock:
-            self._ring.save(path)
-        warn_of_lost("save", type(self), own_attributes(self), kept={})
+            self._ring.save(path, saved_extras(self))
 
     @classmethod
     def load(
@@ -513,6 +518,8 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         mmap: bool = False,
     ) -> Self:
         """Reads what `save` wrote. It runs no code from the file.
+
+        A subclass's constructor is called only if the class has a `not_saved`.
 
         :param path: The file's name
         :param device: Where batches are delivered
@@ -525,7 +532,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         """
         if mmap:
             send_by_path(cls)
-        return buffer_on(Ring.load(path, device, seed, mmap)[0], cls)
+        return loaded_buffer(cls, *Ring.load(path, device, seed, mmap))
 
     def __getstate__(self) -> dict[str, Any]:
         with self._ring.lock:
@@ -535,7 +542,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._attach(Ring.from_state(state, state["device"]))
         for name, value in state["attributes"].items():
-            assign(self, name, value)
+            attributes.assign(self, name, value)
 
 
 _Buffer = TypeVar("_Buffer", bound=TensorBuffer)
@@ -555,4 +562,33 @@ def buffer_on(ring: Ring, cls: type[_Buffer]) -> _Buffer:
 
 def own_attributes(buffer: TensorBuffer) -> dict[str, Any]:
     """What a subclass or a user has set on a buffer."""
-    return {n: v for n, v in attributes_of(buffer).items() if n not in TensorBuffer.__slots__}
+    every = attributes.attributes_of(buffer)
+    return {name: value for name, value in every.items() if name not in TensorBuffer.__slots__}
+
+
+def saved_extras(buffer: TensorBuffer) -> dict[str, Any]:
+    """What a buffer's file holds besides its ring."""
+    return {"attributes": attributes.dump(buffer, own_attributes(buffer))}
+
+
+def loaded_buffer(cls: type[_Buffer], ring: Ring, extras: dict[str, Any]) -> _Buffer:
+    """A buffer on a ring that was read from a file, with what `saved_extras` put beside it."""
+    buffer, table = cls.__new__(cls), ring.table
+    if getattr(cls, "not_saved", ()):
+        buffer = cls(table.capacity, device=table.device, streams=table.streams)
+    buffer._attach(ring)
+    with refusing_damage():
+        attributes.restore(buffer, extras.get("attributes", {}), TensorBuffer, table.device)
+    return buffer
+
+
+def _refuse_normalized(table: Table, values: Any) -> None:
+    """Values that were read from a normalised field would be stored in the wrong units."""
+    schema = table.require_schema()
+    for path, _ in schema.by_field("values", values) if table.scales else ():
+        if schema.column_of(name_of(path)) in table.scales:
+            raise ValueError(
+                f"{name_of(path)!r} is normalised when it is read, so what was read cannot be "
+                "written back. Leave it out of update(ids, values), or pass values in the units "
+                "that add() takes, with update(ids, values, stored_units=True)"
+            )

@@ -6,14 +6,13 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from torchxb._core.attributes import warn_of_lost
 from torchxb._core.errors import FormatError
 from torchxb._core.values import whole_number
 from torchxb._io.archive import refusing_damage
 from torchxb._io.mapped import send_by_path
 from torchxb._sampling.masses import Masses, exponent
 from torchxb._table.fields import Fields
-from torchxb._tensor.buffer import TensorBuffer, buffer_on, own_attributes, ring_of
+from torchxb._tensor.buffer import TensorBuffer, loaded_buffer, ring_of, saved_extras
 from torchxb._tensor.ring import Ring
 
 
@@ -106,11 +105,11 @@ class PrioritizedSampler:
 
         :param path: The file's name, to which no suffix is added
         :raises OSError: If the file cannot be written. An older file there is then still whole
+        :raises ValueError: If the buffer has an attribute that `TensorBuffer.save` refuses
         """
         ring = ring_of(self._buffer)
         with ring.lock:
-            ring.save(path, extras={"priorities": self._state()})
-        warn_of_lost("save", type(self._buffer), own_attributes(self._buffer), kept={})
+            ring.save(path, saved_extras(self._buffer) | {"priorities": self._state()})
 
     @classmethod
     def load(
@@ -138,7 +137,7 @@ class PrioritizedSampler:
                 f"{os.fspath(path)} has a buffer and no priorities: "
                 "use PrioritizedSampler(TensorBuffer.load(path))"
             )
-        sampler, buffer = cls.__new__(cls), buffer_on(ring, TensorBuffer)
+        sampler, buffer = cls.__new__(cls), loaded_buffer(TensorBuffer, ring, extras)
         sampler.__setstate__({"buffer": buffer, "priorities": extras["priorities"]})
         return sampler
 
