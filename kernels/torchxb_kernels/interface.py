@@ -42,7 +42,9 @@ class EncoderConfig:
     compress: Compress | None
     layout: Layout
     is_auto: bool = False  # whether each stream chooses between rle and pixel; `kind` is then KEY
-    columns_apart: bool = False  # whether each array's items continue streams of their own
+    # True if a column and its `next_` partner are several steps apart. Each is then compared only
+    # with its own earlier items, as if it had streams of its own.
+    columns_apart: bool = False
 
     @property
     def item_bytes(self) -> int:
@@ -73,8 +75,8 @@ class Block(NamedTuple):
 
     data: bytes | bytearray
     refs: list[list[int]]
-    shifted: int  # observations that were the one before, moved on by a frame
-    unrelated: int  # those that were neither that nor a repeat
+    shifted: int  # how many observations were their stream's last one with one new frame
+    unrelated: int  # how many were neither that nor an exact repeat of it
     oldest: int = 0  # no stack in the block leads to an offset before this
 
 
@@ -96,7 +98,7 @@ class Destination(NamedTuple):
     head: int
     shift: int  # of the page size
     reach: int  # how far back from the cursor an item may refer; beyond that it is copied again
-    known: Refs = np.zeros((0, 3), np.int64)  # the `Moved.copies` that are there already
+    known: Refs = np.zeros((0, 3), np.int64)  # `Moved.copies` of earlier calls, to link to
 
 
 class Moved(NamedTuple):
@@ -128,7 +130,7 @@ class Encoder(Protocol):
         """
 
     def describe(self, table: PageTable, members: int) -> Any:
-        """One field for `HostKernels.append`, or None to decline.
+        """This field's entry in the `fields` of `HostKernels.append`, or None to decline it.
 
         `members` has a bit for each column that holds references into `table`.
         """
@@ -188,7 +190,7 @@ class HostKernels(Protocol):
     def fits(
         self, columns: list[Any], values: list[Any], at: Rows, any_shape: int, skipped: int, /
     ) -> bool:
-        """Whether `put` would take these, but for the columns with a bit in `skipped`."""
+        """Whether `put` would take these, ignoring column `c` if bit `c` of `skipped` is set."""
 
     def append(
         self,
@@ -198,12 +200,13 @@ class HostKernels(Protocol):
         at: Rows,
         any_shape: int,
         streams: Refs,
-        then: Sequence[Assignment],
+        cursor_updates: Sequence[Assignment],
         /,
     ) -> Appended:
         """Tries a whole write in one call: `put`, with the values of the `fields` encoded.
 
-        It stops at ENCODED if a block needs a new page. Pages left unused are marked as idle.
+        It stops at ENCODED if a block needs a new page. A page that loses its last reference is
+        added to its table's `idle`.
         """
 
     def put(
@@ -212,12 +215,12 @@ class HostKernels(Protocol):
         values: list[Any],
         at: Rows,
         any_shape: int,
-        then: Sequence[Assignment],
+        cursor_updates: Sequence[Assignment],
         /,
     ) -> bool:
-        """Does every `column[at] = value` and sets the attributes in `then`, all at once.
+        """Does every `column[at] = value` and the `cursor_updates`, all at once.
 
-        It reshapes the values that have a bit in `any_shape`.
+        Bit `c` of `any_shape` lets `values[c]` have any shape of the right size.
         """
 
     def gae(self, *arguments: Any) -> bool:

@@ -29,20 +29,22 @@ class LayoutFinder:
         self.is_unsure = True  # whether `search` should see the next add
         self._candidates = possible_layouts(shape, itemsize)
         self._misses = 0  # adds in a row that the layout did not fit
-        self._search_at = 0
-        self._adds_apart = 0  # since the last search
-        self._turn = 0  # streams take turns, since some may be frozen
-        self._earlier: dict[int, list[Array]] = {}  # a step that waits for its stream's next one
+        self._search_at = 0  # the number of misses at which to search again
+        self._adds_apart = 0  # adds with `columns_apart` since the last search
+        self._turn = 0  # Each search looks at another stream, since some may never change.
+        self._earlier: dict[int, list[Array]] = {}  # by stream: a step to compare its next one with
 
     def observe(self, shifted: int, unrelated: int) -> None:
-        """Takes the counts of a `Block`."""
-        # A partner that is half a stack ahead seems to shift once a step, and to break once.
+        """Decides from a `Block`'s counts whether the layout still fits."""
+        # Equal counts are a miss too. A `next_` partner that is half a stack ahead fits a coarser
+        # layout in one of each step's two comparisons, and fails it in the other.
         if unrelated > shifted or (unrelated == shifted > 0 and not self.columns_apart):
             self._misses += 1
         elif shifted:
             self._misses, self._search_at = 0, 2
         self.is_unsure = self._misses >= self._search_at
-        if self.columns_apart:  # That fits one-step pairs too, at twice the cost, so look again.
+        # One-step pairs also fit `columns_apart`, at twice the memory, so that is checked again.
+        if self.columns_apart:
             self._adds_apart += 1
             self.is_unsure |= self._adds_apart > _MOST_ADDS_BETWEEN_SEARCHES // 4
 
@@ -66,8 +68,8 @@ class LayoutFinder:
         layout, is_apart = self._fitting(joined), False
         if len(steps) < 2 and (layout is None or self._misses):
             self._earlier[stream] = [observation.copy() for observation in steps[0]]
-            if layout is not None and not self.columns_apart:  # until the next step says more
-                self.layout = layout
+            if layout is not None and not self.columns_apart:
+                self.layout = layout  # This holds until the stream's next step can be compared.
             return
         self._earlier.clear()
         self._turn, self._adds_apart = self._turn + 1, 0

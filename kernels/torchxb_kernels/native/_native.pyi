@@ -55,7 +55,7 @@ def append(
     at: Rows,
     any_shape: int,
     streams: Refs,
-    then: Sequence[Assignment],
+    cursor_updates: Sequence[Assignment],
     /,
 ) -> Appended: ...
 def move(
@@ -65,7 +65,7 @@ def fits(
     columns: list[Any], values: list[Any], at: Rows, any_shape: int, skipped: int, /
 ) -> bool: ...
 def put(
-    columns: list[Any], values: list[Any], at: Rows, any_shape: int, then: Sequence[Assignment], /
+    columns: list[Any], values: list[Any], at: Rows, any_shape: int, cursor_updates: Sequence[Assignment], /
 ) -> bool: ...
 def take(columns: list[Any], index: Index, /) -> list[Array] | None: ...
 def draw(bit_generator: object, bound: int, count: int, /) -> Refs | None: ...

@@ -1,4 +1,4 @@
-"""Random indices, the same as `RandomState.randint` gives."""
+"""Draws the same indices as `RandomState.randint`, with less overhead."""
 
 import numpy as np
 

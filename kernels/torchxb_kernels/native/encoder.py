@@ -24,7 +24,8 @@ class Encoder:
         self._config = config
         self._order: list[int] = []  # the axes of an item, outermost in memory first
         self._strides: tuple[int, ...] = ()
-        # No items, in the form that last arrived. Its strides may differ on axes of length 1.
+        # An empty array with the dtype and strides of the items that last arrived. The native
+        # write takes only items like it. Its strides may differ from those above on unit axes.
         self._like = _UNKNOWN
         self._copied_in_a_row = _COPIES_BEFORE_CHANGING_ORDER
         self._handle: object = None

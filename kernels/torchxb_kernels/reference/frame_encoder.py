@@ -69,13 +69,13 @@ class History:
     key: Bytes | None = None
     key_link: Link = NO_LINK  # NO_LINK if the key is not to be used
     key_is_pixel: bool = False
-    has_switched: bool = False  # from the preferred codec
-    standalone_bytes: int = 0  # about what the key takes with no base
-    spent: int = 0  # since the key, which counts too
-    records: int = 0
-    misses: int = 0  # the frames in a row that found no base
-    frames: int = 0
-    window_spent: int = 0  # since `auto` last compared codecs
+    has_switched: bool = False  # whether `auto` has left the field's preferred codec
+    standalone_bytes: int = 0  # about the size that the key would have with no base
+    spent: int = 0  # the bytes of the key and of its deltas so far
+    records: int = 0  # how many those are
+    misses: int = 0  # how many frames in a row were near to no key and no root
+    frames: int = 0  # in all
+    window_spent: int = 0  # the bytes written since `auto` last compared codecs
     window_frames: int = 0
 
     @property
@@ -178,7 +178,10 @@ class FrameEncoder:
         return self._write_delta(root.is_pixel, delta, Link(root.at, root.at)), len(delta)
 
     def _nearest_root(self, is_pixel: bool, frame: Bytes) -> _Root | None:
-        """The root with the fewest other bytes, if those are well under what a key would mark."""
+        """The root that differs from the frame in the fewest bytes.
+
+        None unless those are well under the bytes that a key with no base would have to store.
+        """
         step = self._image.row_bytes if is_pixel and self._image else 1
         marked = _count_differing(frame[step:], frame[:-step])
         bound, nearest = marked * 7 // 10, None

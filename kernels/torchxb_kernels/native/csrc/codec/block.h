@@ -6,8 +6,7 @@
 
 #include "format.h"
 
-/* The bytes to append at offset `start`; and how many observations were, or were not, the one
- * before them moved on by a frame. Repeats count as neither. */
+/* The bytes to append at offset `start`. `Block` in interface.py explains the counts. */
 typedef struct {
     uint8_t *bytes;
     size_t size, capacity, page_bytes;

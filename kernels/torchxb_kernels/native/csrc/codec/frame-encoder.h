@@ -28,9 +28,9 @@ typedef struct {
     uint8_t *key;
     Link key_link; /* zeros if there is no key */
     int key_is_pixel, has_switched;
-    uint64_t standalone_bytes; /* about what the key takes with no base */
-    uint64_t spent, records;   /* since the key, which counts too */
-    uint64_t misses;           /* the frames in a row that found no base */
+    uint64_t standalone_bytes; /* about the size that the key would have with no base */
+    uint64_t spent, records;   /* the bytes and the number of the key and its deltas so far */
+    uint64_t misses;           /* how many frames in a row were near to no key and no root */
     uint64_t frames, window_spent, window_frames; /* in all, and since `auto` last compared codecs */
 } History;
 

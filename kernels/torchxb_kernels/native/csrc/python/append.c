@@ -9,7 +9,7 @@
 
 enum { MAX_ITEMS = 256, MAX_FIELDS = 8 };
 enum { DECLINED, ENCODED, WRITTEN }; /* the Outcome of interface.py */
-enum { FIELDS, COLUMNS, VALUES, AT, ANY_SHAPE, STREAMS, THEN, ARGUMENTS };
+enum { FIELDS, COLUMNS, VALUES, AT, ANY_SHAPE, STREAMS, CURSOR_UPDATES, ARGUMENTS };
 enum { ENCODER, LIKE, ENTRIES, COUNTS, HEAD, SHIFT, TABLE, MEMBERS, FIELD_ARGUMENTS };
 
 /* A row of `PageTable.counts`. */
@@ -155,11 +155,11 @@ static PyObject *append(PyObject *module, PyObject *const *args, Py_ssize_t coun
     /* Step one: is this the usual case? */
     Part parts[MAX_FIELDS], *part, *const end = parts + fields;
     Rows rows;
-    Attributes then;
+    Attributes cursor_updates;
     uint64_t members = 0;
     for (part = parts; part < end; members |= part++->members)
         if (!read_part(PyList_GetItem(args[FIELDS], part - parts), streams, part)) return NULL;
-    int is_usual = txb_read_rows(args[AT], &rows) && txb_read_attributes(args[THEN], &then) &&
+    int is_usual = txb_read_rows(args[AT], &rows) && txb_read_attributes(args[CURSOR_UPDATES], &cursor_updates) &&
                    txb_put(columns, values, &rows, any_shape, members, 0);
     for (part = parts; is_usual && part < end; part++) is_usual = read_members(columns, values, &rows, part);
     if (!is_usual) return result(DECLINED, NULL, 0);
@@ -177,7 +177,7 @@ static PyObject *append(PyObject *module, PyObject *const *args, Py_ssize_t coun
 
     /* Step three: the rest of the commit. */
     for (part = parts; part < end; part++) store_block(part);
-    return txb_set_attributes(&then) ? result(WRITTEN, parts, fields) : NULL;
+    return txb_set_attributes(&cursor_updates) ? result(WRITTEN, parts, fields) : NULL;
 }
 
 PyMethodDef txb_append_methods[] = {{"append", FAST(append), NULL}, {NULL, NULL, 0, NULL}};
