@@ -7,7 +7,6 @@ import subprocess
 import sys
 import threading
 import time
-import warnings
 from itertools import islice
 
 import numpy as np
@@ -18,7 +17,7 @@ import pictures
 import shards
 from frequencies import assert_drawn_in_proportion
 from oracle import assert_same_bits
-from shards import crash, ids_in, items, pid_of, sizes, wait_until, write
+from shards import crash, ids_in, ignoring_warnings, items, pid_of, sizes, wait_until, write
 from torchxb import FormatError, TensorBuffer
 
 ray, new_buffer = shards.ray, shards.new_buffer
@@ -236,7 +235,7 @@ def test_a_shard_keeps_its_pages_in_the_directory_after_a_restart_too(new_buffer
     assert before.disk_bytes > before.held_bytes == 50 * 3 * 8
     buffer.save(tmp_path / "saved")
     crash(buffer, 0)
-    with warnings.catch_warnings(action="ignore"):
+    with ignoring_warnings():
         write(buffer, range(50, 60), 10)
     assert everything_in(buffer) == list(range(60))
     assert buffer.stats().held_bytes == 60 * 3 * 8
@@ -253,7 +252,7 @@ def test_a_death_that_nobody_saw_is_reported_with_a_lost_save(new_buffer, tmp_pa
     wait_until(lambda: buffer._pool.registry.status(0, 0).items == 17)
     (tmp_path / "saved" / "index").unlink()
     crash(buffer, 0)
-    with warnings.catch_warnings(action="ignore"):
+    with ignoring_warnings():
         writer.extend([5])  # with no other shard, this waits for the restart
     with pytest.warns(RuntimeWarning) as caught:
         assert buffer.sample(2).tolist() == [5, 5]
@@ -321,7 +320,7 @@ def test_a_save_that_a_shard_could_not_read_is_kept(new_buffer, tmp_path):
     buffer.save(path)
     away = path.rename(tmp_path / "away")
     crash(buffer, 0)
-    with warnings.catch_warnings(action="ignore"):
+    with ignoring_warnings():
         buffer.extend([5])
     away.rename(path)
     (path / ".shard-0-0123abcd.0123abcd.partial").touch()

@@ -1,4 +1,4 @@
-"""ShardedBuffer on a real Ray whose replies get lost, or whose private functions have gone."""
+"""ShardedBuffer on a real Ray whose replies get lost, or that does not tell of restarts."""
 
 import os
 import pickle
@@ -76,12 +76,8 @@ def test_a_writer_does_not_wait_for_a_dead_shard_to_restart(new_buffer):
     assert buffer._pool.statuses[0].items == 110, "the other shard should have taken them"
 
 
-def test_a_ray_without_its_private_functions(ray, new_buffer, monkeypatch, tmp_path):
-    from torchxb.ray import _key_value
-
+def test_a_ray_that_does_not_tell_of_restarts(ray, new_buffer, monkeypatch, tmp_path):
     monkeypatch.delattr(ray.actor.ActorHandle, "_get_local_state")
-    # Ray uses these functions itself, so they go missing only where torchxb looks them up.
-    monkeypatch.setattr(_key_value, "_internal_kv", lambda verb: getattr(object, verb))
     buffer = new_buffer(100, shards=1)
     writer = pickle.loads(pickle.dumps(buffer))
     writer.extend(np.arange(10))

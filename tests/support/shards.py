@@ -5,7 +5,7 @@ import os
 import signal
 import time
 import warnings
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import cache
 
 import numpy as np
@@ -16,16 +16,23 @@ from oracle import assert_same_bits
 from toys import sprite_stacks
 
 
+@contextmanager
+def ignoring_warnings():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
+
+
 @pytest.fixture(scope="module")
 def ray():
     with ExitStack() as stack:
-        with warnings.catch_warnings(action="ignore"):  # Ray's own notices and unclosed files
+        with ignoring_warnings():  # Ray's own notices and unclosed files
             stack.enter_context(local_ray())
             gc.collect()
         import ray
 
         yield ray
-        with warnings.catch_warnings(action="ignore"):
+        with ignoring_warnings():
             stack.close()
             gc.collect()
 

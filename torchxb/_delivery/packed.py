@@ -1,4 +1,4 @@
-"""A batch as plain bytes that stand alone, for another process or machine."""
+"""Packs a batch, still compressed, into bytes that another process or machine can decode."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from torchxb._core.array import Column, CompressedArray, by_field
+from torchxb._core.array import Column, CompressedArray, by_field, refs_of
 from torchxb._core.backends import packer_of
 from torchxb._core.codecs import expand
 from torchxb._core.field_reader import FieldReader, FieldSpec
@@ -31,7 +31,7 @@ class Arena:
         self.used = FIRST_OFFSET
 
     def claim(self, size: int) -> int:
-        """The offset of `size` fresh bytes. Views taken before this call are stale."""
+        """Reserves `size` bytes and returns their offset. It may replace the `bytes` array."""
         start = self.used + -self.used % ALIGNMENT
         if start + size > len(self.bytes):
             self._grow(start + size)
@@ -44,14 +44,17 @@ class Arena:
         return start
 
     def gather(self, packer: Packer, table: PageTable, refs: Refs, kinds: int) -> Refs:
-        """Copies in all that `refs` lead to, and returns their references in here."""
+        """Copies the stacks and records of these items, and returns references to the copies."""
         while True:
             gathered, end = packer.gather(table, refs, kinds, expand, self.bytes, self.used)
             if self.extends_to(end):
                 return gathered
 
     def extends_to(self, end: int) -> bool:
-        """Takes in what a packer wrote, or if that did not fit, makes room for another try."""
+        """Marks the bytes up to `end` as used. If they do not fit, it grows and returns False.
+
+        The packer that asked for those bytes has then not written them, and must run again.
+        """
         if end > len(self.bytes):
             self._grow(end)
             return False
@@ -77,7 +80,7 @@ class Stored(NamedTuple):
 
 
 class Packed(NamedTuple):
-    """Only ever read. It is trusted as a pickle is: nothing checks its records."""
+    """A packed batch. Like a pickle, it must come from a trusted process: nothing checks it."""
 
     data: NDArray[np.uint8]
     columns: list[Stored]
@@ -86,20 +89,21 @@ class Packed(NamedTuple):
 def pack(batch: Sequence[Column], arena: Arena | None = None) -> Packed:
     """Copies what `Store.take` gave, still compressed. Callers hold the store's lock.
 
-    The result lies in `arena`, if there is one to use again, and is good until then.
+    If an `arena` is given, the result lies in it, and is valid until the arena is next used.
     """
     arena = arena or Arena(0)
     arena.clear()
     columns: list[Any] = list(batch)
     stored = {}
     for field, members in by_field(batch).items():
-        refs = np.concatenate([columns[c]._refs.ravel() for c in members])
+        by_column = {c: refs_of(columns[c]) for c in members}
+        refs = np.concatenate([own.ravel() for own in by_column.values()])
         refs = arena.gather(packer_of(field.kernels.NAME), field.table, refs, _EVERY_KIND)
         start, spec = arena.put(refs), field.spec
-        for c in members:
+        for c, own in by_column.items():
             item = spec.name, spec.shape, spec.dtype.str
-            stored[c] = Stored(start, columns[c]._refs.shape, refs.dtype.str, item)
-            start += columns[c]._refs.nbytes
+            stored[c] = Stored(start, own.shape, refs.dtype.str, item)
+            start += own.nbytes
     for c, column in enumerate(columns):
         if c not in stored:
             stored[c] = Stored(arena.put(column), column.shape, column.dtype.str, None)
@@ -109,9 +113,10 @@ def pack(batch: Sequence[Column], arena: Arena | None = None) -> Packed:
 def unpack(
     packs: Sequence[Packed], kernels: HostKernels, order: Refs | None = None
 ) -> list[Column]:
-    """One batch like `Store.take`'s, for any store's `tensors` or `decode`. No record is copied.
+    """Joins packs into a batch like `Store.take`'s, which any store can decode.
 
-    Its rows are those of each pack in turn, or if there is an `order`, those rows indexed by it.
+    No record is copied: each pack becomes one page. The rows are those of each pack in turn, and
+    are then indexed by `order`, if there is one.
     """
     forms = [[(c.shape[1:], c.dtype, c.field) for c in packed.columns] for packed in packs]
     if not forms or any(form != forms[0] for form in forms):

@@ -235,7 +235,7 @@ class ShardedBuffer:
         reader, requests = self._reading(), deque[Request]()
         while True:
             with self._pool:
-                if not requests:  # Later, each reply brings its shard's size.
+                if not requests:  # From then on, each reply reports its shard's size.
                     reader.refresh()
                 while len(requests) <= prefetch:
                     requests.append(reader.request(n, self._random.generator(), select))

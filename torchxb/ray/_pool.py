@@ -30,7 +30,7 @@ from torchxb.ray._registry import Registry, Status
 
 _SECONDS_BETWEEN_PROBES = 0.1
 _SECONDS_FOR_A_REPLY = 10  # After this, reading goes on without a shard that cannot be reached.
-_SECONDS_FOR_A_SHARD = 300  # This is the wait when no other shard can do the work.
+_SECONDS_FOR_A_SHARD = 300  # This is how long a call waits when no other shard can serve it.
 
 _DEATH = (ActorDiedError, OutOfMemoryError)  # Ray will not restart the actor.
 _NO_REPLY = (RayActorError, OutOfMemoryError, ObjectLostError)
@@ -42,7 +42,7 @@ class ShardDownError(Exception):
 
 class Call(NamedTuple):
     shard: int
-    incarnation: int  # as far as the caller knew
+    incarnation: int  # the one that the caller believed the shard to be in
     method: str
     arguments: tuple[Any, ...]
     reply: Future[tuple[Status, Any]]
@@ -59,7 +59,8 @@ class ShardPool:
         self._lock = threading.RLock()
         self._probes: dict[int, Call] = {}  # a ping for each shard that is down
         self._gone: set[int] = set()  # the shards that Ray will not restart
-        self._deaths = [status.incarnation for status in statuses]  # reported so far, by shard
+        # For each shard, how many of its deaths this handle has warned of.
+        self._deaths = [status.incarnation for status in statuses]
         self._warnings: list[str] = []
         self._is_closed = False
         self._process = os.getpid()
@@ -123,7 +124,7 @@ class ShardPool:
             call = self.call(call.shard, call.method, *call.arguments)
 
     def results(self, calls: Iterable[Call]) -> dict[int, Any]:
-        """The results by shard, of those that answer. Errors wait until all calls have ended."""
+        """The result of each shard that answers. An error is raised once all calls have ended."""
         results, errors = {}, []
         for call in list(calls):
             try:
@@ -137,6 +138,7 @@ class ShardPool:
         return results
 
     def ask(self, method: str, shards: Iterable[int]) -> dict[int, Any]:
+        """Calls a method with no arguments on several shards at once."""
         return self.results(self.call(shard, method) for shard in shards)
 
     def live(self) -> list[int]:
@@ -194,6 +196,7 @@ class ShardPool:
             time.sleep(_SECONDS_BETWEEN_PROBES)
 
     def _read_probe(self, probe: Call) -> None:
+        """Marks a shard as live if it has answered the ping, and otherwise pings it again."""
         error = probe.reply.exception()
         if error is None:
             self._record_status(probe.shard, probe.reply.result()[0])

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torchxb._core.array import CompressedArray
+from torchxb._core.array import CompressedArray, reader_of
 from torchxb._core.stats import FieldStats, Stats
 from torchxb._delivery.packed import unpack
 from torchxb._store.store import Store
@@ -21,7 +21,7 @@ class Request(NamedTuple):
 
     calls: list[Call]
     sources: list[int]  # the shards that were asked for items
-    order: Refs  # puts their items, laid end to end, back in the order of the draws
+    order: Refs  # the index that puts the replies' items, once joined, in the order of the draws
     chosen: Selection
 
 
@@ -39,7 +39,8 @@ class Reader:
     ) -> Request:
         """Draws uniformly by the shards' last known sizes, and does not wait for the replies.
 
-        `select` is called only if there are items, since the first of them fixes the fields.
+        `select` gives the chosen fields. It is called only if there are items, since until then the
+        buffer has no fields.
         """
         pool = self._pool
         live = pool.wait_for_live()
@@ -80,7 +81,7 @@ class Reader:
                 codecs = {codec for part in parts for codec in part.fields[name].codec.split("+")}
                 codec, backend = "+".join(sorted(codecs, reverse=True)), store.kernels.NAME
                 if isinstance(column, CompressedArray):
-                    backend = store.delivery.backend(column._field, device, codec)
+                    backend = store.delivery.backend(reader_of(column), device, codec)
                 fields[name] = FieldStats(codec, backend)
         projected = sum(part.projected_bytes for part in parts)
         return Stats(

@@ -1,14 +1,18 @@
 """A buffer's metadata that must outlive a shard, or that all handles must agree on.
 
-No item goes here, and no call of `extend` or `sample` waits for it after the first.
+It is kept in the key-value store of Ray's head node, which needs no process of ours and outlives
+every worker. No item goes here, and only the first `extend` or `sample` of a handle waits for it.
 """
 
 import json
 import uuid
 from typing import Any, NamedTuple
 
+from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_get, _internal_kv_put
+
 from torchxb._table.schema import Schema
-from torchxb.ray._key_value import new_store
+
+_NAMESPACE = b"torchxb"
 
 
 class Status(NamedTuple):
@@ -24,14 +28,13 @@ class Status(NamedTuple):
 class Registry:
     def __init__(self) -> None:
         self.name = uuid.uuid4().hex
-        self._store = new_store()
 
     def schema(self) -> Schema | None:
         described = self._get("schema")
         return None if described is None else Schema.from_json(described)
 
     def propose_schema(self, schema: Schema) -> Schema:
-        """Returns the schema that was proposed first."""
+        """Returns the schema that was proposed first, by this handle or by another."""
         self._put("schema", schema.to_json(), overwrite=False)
         return Schema.from_json(self._get("schema"))
 
@@ -52,11 +55,14 @@ class Registry:
         self._put(f"{shard}/{status.incarnation}", status)
 
     def clear(self) -> None:
-        self._store.clear()
+        _internal_kv_del(self._key(""), del_by_prefix=True, namespace=_NAMESPACE)
 
-    def _get(self, key: str) -> Any:
-        value = self._store.get(key)
+    def _get(self, name: str) -> Any:
+        value = _internal_kv_get(self._key(name), namespace=_NAMESPACE)
         return None if value is None else json.loads(value)
 
-    def _put(self, key: str, value: Any, overwrite: bool = True) -> None:
-        self._store.put(key, json.dumps(value), overwrite)
+    def _put(self, name: str, value: Any, overwrite: bool = True) -> None:
+        _internal_kv_put(self._key(name), json.dumps(value), overwrite, namespace=_NAMESPACE)
+
+    def _key(self, name: str) -> bytes:
+        return f"{self.name}/{name}".encode()

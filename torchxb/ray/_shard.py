@@ -23,8 +23,9 @@ from torchxb.ray._registry import Registry, Status
 _CPU = torch.device("cpu")
 _SECONDS_BETWEEN_POSTS = 0.05
 _WRITERS_REMEMBERED = 1 << 16  # Each task that is passed the buffer is a new writer.
-# How far back links may reach follows from a buffer's streams, and a shard cannot know how many
-# will write to it. At one for this many items, the pages kept for that are 4% of an Atari shard.
+# The more streams a ring has, the further back a frame may lie and still be shared. A shard cannot
+# know how many environments will write to it, so it assumes one for this many items. The old pages
+# that it keeps for that are 4% of an Atari shard.
 _ITEMS_FOR_EACH_STREAM = 8192
 
 
@@ -41,7 +42,8 @@ class Shard:
         streams = max(2, streams, capacity // _ITEMS_FOR_EACH_STREAM)
         store = Store(Options(**options), _CPU)
         self._ring = Ring(Table(store, capacity, streams, _CPU), None)
-        self._serials = OrderedDict[bytes, int]()  # of each writer's last write, latest last
+        # The serial number of each writer's last write. The most recent writer comes last.
+        self._serials = OrderedDict[bytes, int]()
         self._saved = 0  # how many items had been inserted at the last save
         self._arena = Arena(0)  # Reused, since Ray copies each reply before the next call.
         incarnation = 0

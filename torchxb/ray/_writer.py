@@ -13,15 +13,18 @@ from torchxb._store.transfer import Sender
 from torchxb._table.schema import Schema
 from torchxb_kernels.interface import Array, Refs
 
-# Moving to another shard repeats a key and a stack for each stream: about 3% at this rate.
+# Each move to another shard stores a key frame and a stack again for each stream. With turns of
+# this many steps, that adds about 3% to the memory.
 _MOST_STEPS_IN_A_TURN = 256
-_FEWEST_TURNS = 8  # for each shard, so that several writers also fill a small buffer evenly
+# It takes at least this many turns to fill a shard, so that several writers fill the shards evenly.
+_FEWEST_TURNS = 8
 
 
 class Rotation:
-    """The shards take turns, each for a run of items. One round of turns fills them all exactly.
+    """The shards take turns, each for a run of items.
 
-    A lone writer's buffer therefore holds its newest `capacity` items, as one ring would.
+    Any `_laps` consecutive turns of one shard add up to exactly its capacity. A lone writer's
+    buffer therefore holds its newest `capacity` items, as one ring would.
     """
 
     def __init__(self, capacities: Sequence[int], streams: int) -> None:
