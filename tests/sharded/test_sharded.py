@@ -177,10 +177,21 @@ def test_back_ends_codecs_and_dtypes_carry_over(new_buffer, options):
 def test_a_budget_raises_in_the_writer_and_loses_nothing(new_buffer):
     buffer = new_buffer(10_000, shards=1, max_bytes=100_000, codec="none")
     write(buffer, range(5), 1)
-    with pytest.raises(MemoryError, match="max_bytes"):
+    with pytest.raises(MemoryError, match="max_bytes.*the first 0 items were stored"):
         buffer.extend(items(range(5, 50)))
     buffer.extend(items([50]))
     assert everything_in(buffer) == [0, 1, 2, 3, 4, 50]
+
+
+@slow
+def test_a_save_is_no_more_open_than_the_one_that_it_replaces(new_buffer, tmp_path):
+    buffer = new_buffer(100, shards=1)
+    buffer.extend(np.arange(10))
+    buffer.save(tmp_path)
+    for file in tmp_path.iterdir():
+        file.chmod(0o600)
+    buffer.save(tmp_path)
+    assert [file.stat().st_mode & 0o777 for file in tmp_path.iterdir()] == [0o600] * 2
 
 
 @slow

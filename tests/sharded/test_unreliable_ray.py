@@ -37,7 +37,9 @@ class Outage:
         return call._replace(method=arguments[0], arguments=arguments[1:], reply=failed)
 
 
-def test_a_shard_that_is_out_of_reach_is_not_dead_and_stores_a_resend_once(new_buffer, monkeypatch):
+def test_a_shard_that_is_out_of_reach_is_not_dead_and_stores_a_resend_once(
+    new_buffer, monkeypatch, tmp_path
+):
     from torchxb.ray import _pool
 
     buffer = new_buffer(1600, shards=2, seed=0)  # a turn is 100 items
@@ -55,6 +57,9 @@ def test_a_shard_that_is_out_of_reach_is_not_dead_and_stores_a_resend_once(new_b
     with pytest.warns(RuntimeWarning, match="Shard 0 is out of reach") as caught:
         assert set(buffer.sample(2000).tolist()) == set(range(100, 150))
     assert len(caught) == 1
+    with pytest.raises(RuntimeError, match="a save would lack its items"):
+        buffer.save(tmp_path)
+    assert not list(tmp_path.iterdir())
     outage.calls_left = 0
     wait_until(lambda: len(buffer) == 150)
 
@@ -77,6 +82,9 @@ def test_a_writer_does_not_wait_for_a_dead_shard_to_restart(new_buffer):
 
 
 def test_a_ray_that_does_not_tell_of_restarts(ray, new_buffer, monkeypatch, tmp_path):
+    from torchxb.ray import _pool
+
+    monkeypatch.setattr(_pool, "_SECONDS_FOR_A_REPLY", 120)  # for a restart on a busy machine
     monkeypatch.delattr(ray.actor.ActorHandle, "_get_local_state")
     buffer = new_buffer(100, shards=1)
     writer = pickle.loads(pickle.dumps(buffer))

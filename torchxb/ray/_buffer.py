@@ -178,8 +178,8 @@ class ShardedBuffer:
         :raises TypeError: If a value is masked, or not made of plain numbers. Nothing is stored
         :raises ValueError: If the batch does not fit the fields, or `stream` does not fit the
             batch or `range(streams)`. Nothing is stored
-        :raises MemoryError: If a shard would pass its part of `max_bytes`. The items that other
-            shards have taken by then stay
+        :raises MemoryError: If a shard would pass its part of `max_bytes`. If other shards have taken
+            the first items of the batch by then, those stay, and the message says how many
         :raises RuntimeError: If the buffer is closed, or its shards cannot be reached
         """
         with self._pool as pool, self._writing:
@@ -191,6 +191,7 @@ class ShardedBuffer:
                 streams = self._writer.turns(len(values[0]))
             else:
                 streams = stream_numbers(stream, len(values[0]), self._streams)
+            total = len(streams)
             while len(streams):
                 shard, count = self._rotation.next_run(pool.wait_for_live(), len(streams))
                 write = self._writer.encode([value[:count] for value in values], streams[:count])
@@ -198,6 +199,9 @@ class ShardedBuffer:
                     pool.result(pool.call(shard, "store", *write), is_write=True)
                 except ShardDownError:
                     continue
+                except MemoryError as error:
+                    stored = f"Of this batch, the first {total - len(streams)} items were stored"
+                    raise MemoryError(f"{str(error).rstrip('.')}. {stored}") from None
                 self._rotation.taken += count
                 self._writer.written += count
                 values, streams = [value[count:] for value in values], streams[count:]
@@ -266,6 +270,7 @@ class ShardedBuffer:
 
         :param path: The folder, which every node must see. A save that is there is replaced
         :raises OSError: If a file cannot be written. The earlier save is then still whole
+        :raises RuntimeError: If a shard is out of reach. The earlier save is then still whole
         """
         with self._pool as pool:
             description = {

@@ -7,6 +7,7 @@ whole save.
 import re
 import secrets
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,20 @@ _LEFT_OVER = re.compile(rf"\.?{_SHARD_FILE.pattern}(\..+\.partial)?")
 def new_names(shards: int) -> list[str]:
     save = secrets.token_hex(4)
     return [f"shard-{shard}-{save}" for shard in range(shards)]
+
+
+def reserve(folder: Path, names: list[str], superseded: list[str]) -> None:
+    """Makes empty files for the shards to replace, no more open than the last save's files."""
+    mode = 0o666
+    for name in _INDEX, *superseded:
+        with suppress(FileNotFoundError):
+            mode &= (folder / name).stat().st_mode | 0o600
+    for name in names:
+        (folder / name).touch(mode)
+
+
+def is_empty(path: Path) -> bool:
+    return not path.stat().st_size
 
 
 def write_index(folder: Path, index: dict[str, Any]) -> None:

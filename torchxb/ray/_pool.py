@@ -165,6 +165,10 @@ class ShardPool:
             time.sleep(_SECONDS_BETWEEN_PROBES)
         return live
 
+    def has_died(self, shard: int) -> bool:
+        """Whether a shard that is down is known to be dead, and not merely out of reach."""
+        return self._deaths[shard] > self.statuses[shard].incarnation or shard in self._gone
+
     def close(self) -> None:
         if not self._is_closed and self._process == os.getpid() and ray.is_initialized():
             for actor in self.actors:

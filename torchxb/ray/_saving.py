@@ -15,13 +15,15 @@ def save(pool: ShardPool, folder: Path, description: dict[str, Any]) -> None:
     folder.mkdir(exist_ok=True)
     superseded, names = _folder.saved_names(folder), _folder.new_names(len(pool.actors))
     try:
+        _folder.reserve(folder, names, superseded)
         saved = pool.results(pool.call(s, "save", folder / names[s]) for s in pool.live())
         for shard, name in enumerate(names):
             if shard not in saved:
                 _carry_over(pool, shard, folder / name)
-            elif not (folder / name).exists():
+            elif _folder.is_empty(folder / name):
                 raise OSError(f"shard {shard} has another {folder}: use one that all nodes share")
-        files = [name if (folder / name).exists() else None for name in names]
+        files = [None if _folder.is_empty(folder / name) else name for name in names]
+        _folder.remove(folder, set(names) - set(files))
         schema = registry.schema()
         index = {"author": registry.name, "files": files, "schema": schema and schema.to_json()}
         _folder.write_index(folder, description | index)
@@ -37,11 +39,16 @@ def save(pool: ShardPool, folder: Path, description: dict[str, Any]) -> None:
     pool.results(pool.call(shard, "confirm_save", inserted) for shard, inserted in saved.items())
     _folder.remove(folder, superseded)
     if down := sorted(set(range(len(names))) - saved.keys()):
-        warn(f"Shards {down} are down, so this save has only what their last one had, if any.")
+        warn(f"Shards {down} are down, having died. This save keeps what their last one had.")
 
 
 def _carry_over(pool: ShardPool, shard: int, path: Path) -> None:
-    """Copies a missing shard's file from the last save, so that it can still restart from it."""
+    """Copies a dead shard's file from the last save, so that it can still restart from it."""
+    if not pool.has_died(shard):
+        raise RuntimeError(
+            f"shard {shard} is out of reach, so a save would lack its items: save again once it "
+            "answers. Any earlier save is unchanged"
+        )
     last = pool.registry.last_save()
     if last and Path(last[0]).exists():
         earlier = _folder.shard_file(Path(last[0]), last[1], shard)
