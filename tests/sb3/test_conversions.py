@@ -77,10 +77,17 @@ def test_to_sb3_picks_the_class_that_does_the_same():
         played(NStepReplayBuffer, toy_env("dict"), 1).to_sb3()
 
 
+def test_the_plain_class_takes_an_n_step_buffer():
+    stock = played(buffers.NStepReplayBuffer, toy_env("grey"), 33, n_steps=4, gamma=0.9)
+    assert_same_draws(ReplayBuffer.from_sb3(stock), stock)
+
+
 def test_from_sb3_names_the_right_class():
-    stock = played(buffers.NStepReplayBuffer, toy_env("vector"), 1)
-    with pytest.raises(TypeError, match=r"NStepReplayBuffer\.from_sb3"):
-        ReplayBuffer.from_sb3(stock)
+    with pytest.raises(TypeError, match=r"HerReplayBuffer\.from_sb3"):
+        ReplayBuffer.from_sb3(played(her.HerReplayBuffer, goal_env("points"), 1))
+    for cls in NStepReplayBuffer, HerReplayBuffer:
+        with pytest.raises(TypeError, match=r"sb3\.ReplayBuffer\.from_sb3"):
+            cls.from_sb3(played(buffers.ReplayBuffer, toy_env("vector"), 1))
     with pytest.raises(TypeError, match="not dict"):
         ReplayBuffer.from_sb3({})
 

@@ -3,8 +3,9 @@
 import copy
 import logging
 import pickle
-from collections import deque
+from collections import OrderedDict, deque
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -24,6 +25,8 @@ PICTURE = spaces.Box(0, 255, (20, 20), np.uint8)
 
 class Costs:
     """As in safe RL: a cost comes in each info, and is stored beside the transition."""
+
+    not_saved = ("on_add",)
 
     def __init__(self, *args, cost_limit=1.0, **kwargs):
         super().__init__(*args, **kwargs)
@@ -144,35 +147,38 @@ def test_the_base_class_loads_and_saves_a_subclasss_file_whole(tmp_path):
     assert_in_step(through_a_file(base, tmp_path, Replay))
 
 
-def test_a_column_that_the_file_lacks_is_named(tmp_path):
-    with pytest.warns(RuntimeWarning) as warned:
-        through_a_file(played(sb3.ReplayBuffer), tmp_path, Replay)
-    assert [str(w.message).split("'")[1] for w in warned] == ["costs", "_weights", "extras"]
+def test_a_column_that_the_file_lacks_is_refused_or_made_by_add(tmp_path):
+    class Doubled(sb3.ReplayBuffer):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.doubled = np.zeros_like(self.rewards)
+
+        def add(self, obs, next_obs, action, reward, done, infos):
+            self.doubled[self.pos] = 2 * reward
+            super().add(obs, next_obs, action, reward, done, infos)
+
+    with pytest.raises(TypeError, match=r"the file has no 'doubled'.*Doubled.from_sb3"):
+        through_a_file(played(sb3.ReplayBuffer), tmp_path, Doubled)
+    buffer = Doubled.from_sb3(sb3.ReplayBuffer.load(tmp_path / "saved"))
+    assert_same_bits(buffer.doubled, 2 * buffer.rewards)
 
 
 def test_small_values_come_back_with_their_types(tmp_path):
     buffer = played(sb3.ReplayBuffer)
     numbers = [None, True, 1 << 70, -0.0, float("nan"), np.float16(0.5), np.array(3), "text"]
     buffer.notes = {(1, "a"): numbers[:4], 2.5: tuple(numbers[4:]), "eye": np.eye(3)[:, ::2]}
+    buffer.notes["recent"] = deque([1.5, 2], maxlen=4)
     for kept in through_a_file(buffer, tmp_path), buffer.converted(n_envs=1):
         assert repr(kept.notes) == repr(buffer.notes)
 
 
-def test_converted_moves_objects_and_columns_with_no_env_axis():
-    class Listed(sb3.ReplayBuffer):
-        def __init__(self, *args, **kwargs):
-            super().__init__(*args, **kwargs)
-            self.listed, self.flat = [None] * self.buffer_size, np.zeros(self.buffer_size)
-
-    buffer = played(Listed, n_envs=1)
-    buffer.flat[:], buffer.listed = buffer.rewards[:, 0], buffer.rewards[:, 0].tolist()
-    buffer.objects = np.array([[{"reward": reward}] for reward in buffer.listed])
+def test_converted_moves_columns_of_objects_and_columns_in_containers():
+    buffer = played(sb3.ReplayBuffer, n_envs=1)
+    buffer.objects = np.array([[{"reward": reward}] for reward in buffer.rewards[:, 0]])
+    buffer.nested = OrderedDict(pair=(deque([buffer.rewards.copy()]), "text"))
     smaller = buffer.converted(4)
-    rewards = smaller.rewards[:, 0].tolist()
-    assert smaller.flat.tolist() == smaller.listed == rewards == [20, 22, 24, 26]
-    assert [info["reward"] for info in smaller.objects[:, 0]] == rewards
-    with pytest.raises(ValueError, match="cannot keep 'listed'"):
-        buffer.converted(n_envs=2)
+    assert [info["reward"] for info in smaller.objects[:, 0]] == [20, 22, 24, 26]
+    assert repr(smaller.nested) == repr(OrderedDict(pair=(deque([smaller.rewards]), "text")))
 
 
 @pytest.mark.parametrize(
@@ -181,19 +187,22 @@ def test_converted_moves_objects_and_columns_with_no_env_axis():
         (lambda _: np.full((10, 2), {}), "save"),
         (lambda _: np.full((10, 2), "text"), "save"),
         (lambda _: torch.ones(10, 2).bfloat16(), "save"),
-        (lambda buffer: buffer.rewards[:, 0], "save"),
+        (lambda buffer: buffer.rewards[:, 0], "save converted"),
         (lambda buffer: buffer.observations, "save converted to_sb3"),
         (lambda _: SimpleNamespace(costs=np.ones((10, 2))), "save converted to_sb3"),
         (lambda _: Slotted(np.ones((10, 2))), "save converted to_sb3"),
         (lambda _: np.ones(20), "converted"),
+        (lambda _: np.ones((10, 8)), "converted"),
+        (lambda _: {"listed": [None] * 10}, "converted"),
+        (lambda _: deque(maxlen=10), "converted"),
     ],
 )
 def test_what_cannot_be_kept_is_refused_by_name(make, refused_by, tmp_path):
     buffer, path = played(), tmp_path / "saved"
     buffer.save(path)
     buffer.mine = make(buffer)
-    for name, call in ("save", lambda: buffer.save(path)), ("converted", None), ("to_sb3", None):
-        call = call or getattr(buffer, name)
+    for name, arguments in ("save", [path]), ("converted", [8]), ("to_sb3", []):
+        call = partial(getattr(buffer, name), *arguments)
         if name in refused_by:
             with pytest.raises(ValueError, match="cannot keep 'mine'"):
                 call()
@@ -202,54 +211,50 @@ def test_what_cannot_be_kept_is_refused_by_name(make, refused_by, tmp_path):
     assert hasattr(Replay.load(path), "mine") == ("save" not in refused_by)
 
 
-def holding(make):
-    class Holder(sb3.ReplayBuffer):
-        def __init__(self, *args, **kwargs):
-            super().__init__(*args, **kwargs)
-            self.mine = make(self)
+def holding(make, **namespace):
+    def construct(self, *args, **kwargs):
+        sb3.ReplayBuffer.__init__(self, *args, **kwargs)
+        self.mine = make(self)
 
-    return Holder
+    return type("Holder", (sb3.ReplayBuffer,), {"__init__": construct, **namespace})
 
 
 @pytest.mark.parametrize(
     "make",
     [
-        lambda _: torch.nn.Linear(6, 8),
         lambda _: torch.nn.Linear(2, 10),
-        lambda _: deque([0.0] * 10, maxlen=10),
         lambda _: logging.getLogger("costs"),
         lambda _: RunningMeanStd(shape=(10,)),
         lambda buffer: SimpleNamespace(buffer=buffer),
     ],
 )
-@pytest.mark.filterwarnings("ignore:'mine' is left for")
-def test_sizes_that_match_by_chance_refuse_nothing(make, tmp_path):
-    buffer = played(holding(make), count=0)
-    for _ in range(12):
-        with pytest.warns(RuntimeWarning, match="'mine' is left for the buffer's constructor"):
-            play(buffer, 1).save(tmp_path / "saved")
-        assert type(buffer.converted(8).mine) is type(buffer.mine)
-        buffer.to_sb3()
+def test_an_object_is_refused_unless_it_is_left_to_the_constructor(make, tmp_path):
+    for keep in partial(through_a_file, folder=tmp_path), lambda buffer: buffer.converted(8):
+        with pytest.raises(ValueError, match=r"cannot keep 'mine'.*not_saved"):
+            keep(played(holding(make)))
+        buffer = played(holding(make, not_saved=("mine",)))
+        assert type(keep(buffer).mine) is type(buffer.mine)
+    assert not hasattr(buffer.to_sb3(), "mine")
 
 
-def test_an_object_that_refers_to_a_saved_column_is_not_refused(tmp_path):
-    buffer = played(holding(lambda buffer: SimpleNamespace(rewards=buffer.rewards)))
-    with pytest.warns(RuntimeWarning, match="'mine' is left for the buffer's constructor"):
-        buffer.save(tmp_path / "saved")
+@pytest.mark.parametrize("count", [3, 13])
+@pytest.mark.parametrize("n_envs", [1, 8])
+def test_a_matrix_as_long_as_the_buffer_is_unchanged_by_a_new_codec(count, n_envs):
+    buffer = played(holding(lambda _: np.zeros((10, 8))), count, n_envs)
+    buffer.mine += np.arange(80).reshape(10, 8)
+    converted = buffer.converted(codec="lz4")
+    assert converted.stats().fields["observations"].codec == "lz4"
+    assert_same_bits(converted.mine, buffer.mine)
+    assert_same_contents(converted, buffer)
 
 
-def test_what_may_hold_steps_is_never_lost_or_misplaced_in_silence(tmp_path):
-    buffer = played(holding(lambda buffer: SimpleNamespace(tree=np.zeros(4 * buffer.buffer_size))))
-    buffer.mine.tree += 1
-    with pytest.warns(RuntimeWarning) as warned:
-        through_a_file(buffer, tmp_path)
-    assert [str(w.message)[:14] for w in warned] == ["'mine' is left", "The file has n"]
+def test_what_the_constructor_sizes_is_made_again_or_refused():
+    buffer = played(holding(lambda buffer: {"tree": np.zeros(4 * buffer.buffer_size), "uses": 0}))
+    buffer.mine["uses"] += 1
+    assert_same_bits(buffer.converted(8).mine, {"tree": np.zeros(16), "uses": 1})
+    buffer.mine["tree"] += 1
     with pytest.raises(ValueError, match="cannot keep 'mine'"):
         buffer.converted(8)
-    buffer = played()
-    buffer.grown = list(range(13))
-    with pytest.warns(RuntimeWarning, match="'grown' is copied as it is"):
-        assert buffer.converted(8).grown == buffer.grown
 
 
 class InSlots(Replay):
@@ -281,14 +286,6 @@ def test_state_for_each_env_is_refused_only_if_their_number_changes():
     assert buffer.converted(8).running.tolist() == [7, 7]
     with pytest.raises(ValueError, match="cannot keep 'running'"):
         buffer.converted(n_envs=4)
-
-
-def test_an_object_with_no_steps_is_left_out_with_a_warning(tmp_path):
-    buffer = played(count=3)
-    buffer.log = logging.Logger("costs")
-    for call in lambda: through_a_file(buffer, tmp_path), buffer.converted:
-        with pytest.warns(RuntimeWarning, match="'log' is left for the buffer's constructor"):
-            assert_in_step(call())
 
 
 @pytest.mark.parametrize(

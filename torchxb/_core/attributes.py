@@ -16,7 +16,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchxb._core.errors import warn
 from torchxb_kernels.interface import Array
 
 _JSON_TYPES = NoneType, bool, int, str
@@ -175,18 +174,3 @@ def _as_text(value: Any) -> list[Any]:
 
 def _from_text(dtype: str, shape: list[int], data: str) -> Array:
     return _numbers(np.frombuffer(base64.b64decode(data), dtype)).reshape(shape).copy()
-
-
-def warn_of_lost(call: str, cls: type, had: Mapping[str, Any], kept: Mapping[str, Any]) -> None:
-    """Names the attributes that a buffer `had`, and that its file or copy did not plainly keep."""
-    lost = sorted(n for n in had if n not in kept or not _is_plainly_equal(had[n], kept[n]))
-    if lost:
-        warn(
-            f"{call}() does not keep the attributes {lost} of this {cls.__name__}. "
-            "Carry them over yourself, store them as fields of the items, or use pickle."
-        )
-
-
-def _is_plainly_equal(one: object, other: object) -> bool:
-    plain = int, float, str
-    return one is other or (isinstance(one, plain) and isinstance(other, plain) and one == other)

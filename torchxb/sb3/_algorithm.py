@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, ClassVar, SupportsIndex, TypeVar, Unpack
+from typing import Any, ClassVar, SupportsIndex, TypeVar
 
 from gymnasium import spaces
 from stable_baselines3 import HerReplayBuffer
@@ -11,6 +11,7 @@ from stable_baselines3.common import buffers
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from typing_extensions import Unpack
 
 from torchxb._core.options import Options, OptionValues
 from torchxb.sb3._base import CompressedBuffer

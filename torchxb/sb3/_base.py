@@ -9,7 +9,7 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.buffers import BaseBuffer
 
-from torchxb._core.array import Column, CompressedArray
+from torchxb._core.array import Column, field_name
 from torchxb._core.attributes import assign, attributes_of
 from torchxb._core.field_reader import FieldSpec
 from torchxb._core.options import Options
@@ -21,6 +21,7 @@ from torchxb._store.general_write import RowSpec
 from torchxb._store.store import Store, StoreOwner
 from torchxb_kernels.selection import Index
 
+Columns = dict[tuple[str, str | None], Column]  # By attribute, and by key for a Dict space.
 _ONLY_FIELD = "observations"
 
 
@@ -31,7 +32,7 @@ class CompressedBuffer(StoreOwner, BaseBuffer):
     replace them. A Dict space has a dict of columns in place of each observation column.
     """
 
-    _OBSERVATIONS: ClassVar[tuple[str, ...]]
+    _OBSERVATIONS: ClassVar[tuple[str, ...]]  # The attributes that may be compressed.
     _SMALL: ClassVar[tuple[str, ...]]  # The other attributes that are columns.
     _ADDED: ClassVar[tuple[str, ...]]  # Those that `add` writes, in the order of its arguments.
     _RESHAPED: ClassVar[tuple[str, ...]] = ("actions",)  # Those that `add` takes in any shape.
@@ -68,7 +69,8 @@ class CompressedBuffer(StoreOwner, BaseBuffer):
         )
         if any(isinstance(member, spaces.Dict) for member in self._spaces.values()):
             raise NotImplementedError("SB3 does not support nested Dict spaces: flatten them")
-        observed = [  # Each name, and whether any shape will do, as SB3 allows for Discrete.
+        # Each value of `add` has a name for errors, and may be allowed any shape, as Discrete is.
+        observed = [
             (f"{name}[{key!r}]" if self._is_dict else name, isinstance(member, spaces.Discrete))
             for name in self._OBSERVATIONS
             for key, member in self._spaces.items()
@@ -98,7 +100,7 @@ class CompressedBuffer(StoreOwner, BaseBuffer):
         with self._store.lock:
             left_out = {*self._DERIVED, *self._OBSERVATIONS, *self._SMALL}
             kept = {k: v for k, v in attributes_of(self).items() if k not in left_out}
-            state = snapshot.dump(self._store, self._columns())
+            state = snapshot.dump(self._store, self._columns()) | self._extra_state()
             return state | {"attributes": _copy_arrays(kept)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -106,11 +108,19 @@ class CompressedBuffer(StoreOwner, BaseBuffer):
             store, columns = snapshot.load(state, self._IN_EPOCHS)
             for name, value in _copy_arrays(state["attributes"], only_read_only=True).items():
                 assign(self, name, value)
-            self._attach(store)
-            self._set_columns(columns)
-            self._check_columns()
+            self._restore(state, store, columns)
 
-    def _set_columns(self, columns: dict[tuple[str, str | None], Column]) -> None:
+    def _extra_state(self) -> dict[str, Any]:
+        """More keys for a pickle or a file, which an override of `_restore` reads."""
+        return {}
+
+    def _restore(self, state: dict[str, Any], store: Store, columns: Columns) -> None:
+        """Takes the data of a pickle or a file, once the spaces, sizes and cursor are set."""
+        self._attach(store)
+        self._set_columns(columns)
+        self._check_columns()
+
+    def _set_columns(self, columns: Columns) -> None:
         for (name, key), column in columns.items():
             if key is None:
                 self.__dict__[name] = column
@@ -128,20 +138,21 @@ class CompressedBuffer(StoreOwner, BaseBuffer):
             self._store.move_to_directory(str(options.directory))
 
     def _check_columns(self) -> None:
-        """Raises unless each unpickled column is there, and fits the spaces and the capacity."""
+        """Raises unless each column is there, and fits the spaces and the capacity."""
         items = {"actions": (self.action_dim,), "dones": (), "timeouts": ()}
         columns = {name: self._rows_first(name) for name in self._SMALL}
-        forms = {name: self._form_of(columns[name], items.get(name)) for name in self._SMALL}
+        forms = {n: self._form_of(c, items.get(n), None) for n, c in columns.items()}
         for name in self._OBSERVATIONS:
             members = self._unnest(getattr(self, name)), self._unnest(self.obs_shape)
             for key, column, item in zip(self._spaces, *members, strict=True):
                 columns[f"{name}/{key}"] = column
-                forms[f"{name}/{key}"] = self._form_of(column, item)
+                forms[f"{name}/{key}"] = self._form_of(column, item, field_name(column))
         snapshot.check_columns(columns, forms, self.n_envs)
 
-    def _form_of(self, column: Column, item: tuple[int, ...] | None) -> ColumnForm:
-        """A pickle may hold arrays that the user has replaced, so any dtype and field will do."""
-        field = column._field.spec.name if isinstance(column, CompressedArray) else None
+    def _form_of(
+        self, column: Column, item: tuple[int, ...] | None, field: str | None
+    ) -> ColumnForm:
+        """Any dtype is allowed, since a pickle may hold arrays that the user has replaced."""
         # Spare rows are allowed, since people lower `buffer_size` on a buffer that they have.
         rows = max(len(column), self.buffer_size), self.n_envs
         is_flat = self._IN_EPOCHS and len(column) == self.buffer_size * self.n_envs
@@ -154,9 +165,8 @@ class CompressedBuffer(StoreOwner, BaseBuffer):
         """A small column, with its axes in the order steps, environments, and then any others."""
         return getattr(self, name)
 
-    def _columns(self) -> dict[tuple[str, str | None], Column]:
-        """Every column, by attribute and Dict key."""
-        columns: dict[tuple[str, str | None], Column] = {}
+    def _columns(self) -> Columns:
+        columns: Columns = {}
         for name in (*self._OBSERVATIONS, *self._SMALL):
             value = getattr(self, name)
             members = value.items() if isinstance(value, dict) else [(None, value)]
@@ -195,8 +205,9 @@ class CompressedBuffer(StoreOwner, BaseBuffer):
             )
         for key in self._spaces:
             if key not in observation:
-                error = KeyError(key)
-                error.add_note(f"An observation needs all of the keys {list(self._spaces)}.")
+                error = KeyError(key)  # As in SB3. Python shows the note from 3.11.
+                note = f"An observation needs all of the keys {list(self._spaces)}."
+                vars(error)["__notes__"] = [note]
                 raise error
         return self._unnest(observation)
 

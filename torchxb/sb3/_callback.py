@@ -23,7 +23,7 @@ class BufferStatsCallback(BaseCallback):
     __module__ = "torchxb.sb3"
 
     def _on_training_start(self) -> None:
-        self._buffer()  # refuses the wrong kind before any time is spent
+        self._buffer()  # This refuses the wrong kind of buffer before any time is spent.
 
     def _on_step(self) -> bool:
         # Off-policy algorithms write their log as an episode ends, and the others after a rollout.

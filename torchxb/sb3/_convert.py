@@ -1,22 +1,26 @@
 """Copies between replay buffers, SB3's or torchxb's.
 
 Transitions go in through `add`, so that HER finds its episodes as it does in training. A subclass's
-own `add` is passed over where its attributes are copied: it has already seen these transitions, and
+own `add` is bypassed where its attributes are copied: it has already seen these transitions, and
 the infos that it may read are gone.
 """
 
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from stable_baselines3.common import buffers
 from stable_baselines3.her import HerReplayBuffer
+from typing_extensions import Unpack
 
+from torchxb._core import attributes
 from torchxb._core.chunks import in_chunks, regroup
+from torchxb._core.options import OptionValues
 from torchxb._core.values import whole_number
 from torchxb.sb3 import _attributes
+from torchxb.sb3._files import SavedBuffer, empty_like
 from torchxb_kernels.interface import Array, Refs
 
 # Each class comes before its bases, so the first match is the most specific.
@@ -32,72 +36,112 @@ _KEYWORDS: dict[type, tuple[str, ...]] = {
 }
 
 
-def from_sb3(cls: Any, stock: Any, options: Mapping[str, Any]) -> Any:
-    kind = next((kind for kind in _STOCK_CLASSES if isinstance(stock, kind)), None)
-    if kind is None:
-        raise TypeError(f"from_sb3() takes one of SB3's replay buffers, not {type(stock).__name__}")
-    if kind.__name__.removeprefix("Dict") not in (cls._KIND, *cls._ALSO_FROM):
-        raise TypeError(f"convert a {kind.__name__} with torchxb.sb3.{kind.__name__}.from_sb3()")
-    arguments = {name: getattr(stock, name) for name in cls._ARGUMENTS if hasattr(stock, name)}
-    buffer = _empty_like(stock, cls, arguments | dict(options))
-    own = _attributes.own(stock, _bare(stock if hasattr(stock, "_store") else buffer))
-    _attributes.copy_to_same_slots(stock, own, buffer)
-    _copy_in_place(stock, buffer, buffer, cls._library_class().add if own else cls.add)
-    buffer._take_over(stock, np.arange(stock.size() * stock.n_envs))
-    return buffer
+class ConvertibleBuffer(SavedBuffer):
+    """Gives the replay buffers `from_sb3`, `to_sb3` and `converted`."""
 
+    optimize_memory_usage: bool
+    handle_timeout_termination: bool
+    n_steps: int
 
-def to_sb3(buffer: Any) -> Any:
-    kind = next(kind for kind in _STOCK_CLASSES if isinstance(buffer, kind))
-    if getattr(buffer, "n_steps", 1) > 1:
-        kind = buffers.NStepReplayBuffer
-    if kind is buffers.ReplayBuffer and buffer._is_dict:
-        kind = buffers.DictReplayBuffer
-    if kind is buffers.NStepReplayBuffer and buffer._is_dict:
-        raise TypeError("SB3 has no n-step buffer for Dict spaces")
-    wanted = {"handle_timeout_termination", *_KEYWORDS.get(kind, ())}
-    if kind is buffers.ReplayBuffer and not buffer.handle_timeout_termination:
-        wanted.add("optimize_memory_usage")  # SB3 refuses it in every other case.
-    stock = _empty_like(buffer, kind, {name: getattr(buffer, name) for name in wanted})
-    _attributes.copy_to_same_slots(buffer, _attributes.own(buffer, _bare(buffer)), stock)
-    _copy_in_place(buffer, stock, buffer, kind.add)
-    return stock
+    @classmethod
+    def from_sb3(cls, stock: buffers.ReplayBuffer | None, **options: Unpack[OptionValues]) -> Self:
+        """Compresses one of SB3's replay buffers.
 
+        :param stock: SB3's buffer, or one of a subclass. It is not changed
+        :param options: Keyword options for the new buffer, such as `codec` and `max_bytes`
+        :return: A copy that gives the same samples from the same seed
+        :raises TypeError: If `stock` is of another kind. The message names the class to use
+        :raises ValueError: If `stock` has an attribute that is not plain data or in `not_saved`
+        """
+        kind = next((kind for kind in _STOCK_CLASSES if isinstance(stock, kind)), None)
+        if kind is None:
+            raise TypeError(
+                f"from_sb3() takes one of SB3's replay buffers, not {type(stock).__name__}"
+            )
+        is_her = issubclass(cls, HerReplayBuffer)
+        lacks_n_steps = issubclass(cls, buffers.NStepReplayBuffer) and not hasattr(stock, "n_steps")
+        if is_her != (kind is HerReplayBuffer) or lacks_n_steps:
+            raise TypeError(
+                f"convert a {kind.__name__} with torchxb.sb3.{kind.__name__}.from_sb3()"
+            )
+        return cls._copy_of(stock, options)
 
-def resized(
-    buffer: Any, buffer_size: int | None, n_envs: int | None, options: Mapping[str, Any]
-) -> Any:
-    unchanged = buffer._arguments() | asdict(buffer._store.options)
-    arguments = unchanged | dict(options)
-    for name, value in ("buffer_size", buffer_size), ("n_envs", n_envs):
-        if value is not None:
-            arguments[name] = whole_number(name, value, 1)
-    copy = _empty_like(buffer, type(buffer), arguments)
-    # With this option the oldest row is never drawn, and from SB3 it comes half overwritten.
-    skipped = buffer.n_envs if buffer.full and buffer.optimize_memory_usage else 0
-    slots = _slots_by_age(buffer)[skipped:][-copy.buffer_size * copy.n_envs :]
-    order, is_cut = regroup(len(slots), buffer.n_envs, copy.n_envs)
-    if own := _attributes.own(buffer, _bare(buffer)):
-        unused = _empty_like(buffer, type(buffer), unchanged)
-        _attributes.copy_to_other_slots(buffer, own, copy, unused, slots[order])
-    # Only n-step returns and HER look beyond a transition, and must not look across a cut.
-    looks_ahead = isinstance(copy, HerReplayBuffer) or getattr(copy, "n_steps", 1) > 1
-    _replay(buffer, slots[order], copy, is_cut & looks_ahead, buffer._library_class().add)
-    copy._take_over(buffer, slots[order])
-    return copy
+    def to_sb3(self) -> buffers.ReplayBuffer:
+        """Decompresses the buffer.
 
+        :return: A copy in SB3's class of the same kind, with any attributes of a subclass
+        :raises TypeError: For n-step returns on a Dict space, which SB3 has no class for
+        :raises ValueError: If a subclass has an attribute that is not plain data or in `not_saved`
+        """
+        kind: Any = next(kind for kind in _STOCK_CLASSES if isinstance(self, kind))
+        if self.n_steps > 1:
+            kind = buffers.NStepReplayBuffer
+        if kind is buffers.ReplayBuffer and self._is_dict:
+            kind = buffers.DictReplayBuffer
+        if kind is buffers.NStepReplayBuffer and self._is_dict:
+            raise TypeError("SB3 has no n-step buffer for Dict spaces")
+        wanted = {"handle_timeout_termination", *_KEYWORDS.get(kind, ())}
+        if kind is buffers.ReplayBuffer and not self.handle_timeout_termination:
+            wanted.add("optimize_memory_usage")  # SB3 refuses it in every other case.
+        stock: buffers.ReplayBuffer = empty_like(self, kind, {n: getattr(self, n) for n in wanted})
+        with self._store.lock:
+            _copy_in_place(self, stock, self._own_attributes(self), self._SMALL, kind.add)
+        return stock
 
-def _bare(buffer: Any) -> Any:
-    """A buffer of one row, with the attributes that torchxb gives `buffer` and no others."""
-    smallest = {"buffer_size": 1, "device": "cpu", "backend": "numpy"}
-    return _empty_like(buffer, buffer._library_class(), smallest)
+    def converted(
+        self,
+        buffer_size: int | None = None,
+        *,
+        n_envs: int | None = None,
+        **options: Unpack[OptionValues],
+    ) -> Self:
+        """Copies the buffer to another size, number of environments or options.
 
+        A subclass's arrays with the axes `(buffer_size, n_envs, ...)` follow their transitions.
 
-def _empty_like(buffer: Any, cls: Any, arguments: dict[str, Any]) -> Any:
-    kept = ["observation_space", "action_space", "device", "n_envs"]
-    kept += ["env", "copy_info_dict"] if isinstance(buffer, HerReplayBuffer) else []
-    same = {name: getattr(buffer, name) for name in kept}
-    return cls(**same | {"buffer_size": buffer.buffer_size * buffer.n_envs} | arguments)
+        :param buffer_size: The copy's capacity in transitions. By default, the same
+        :param n_envs: The copy's number of environments. By default, the same
+        :param options: Keyword options to change, such as `codec` and `max_bytes`
+        :return: A new buffer of this class, with as many of the newest transitions as fit
+        :raises ValueError: If a size is below 1, or a subclass has data that cannot be moved
+        """
+        unchanged = self._arguments() | asdict(self._store.options)
+        arguments = unchanged | dict(options)
+        for name, value in ("buffer_size", buffer_size), ("n_envs", n_envs):
+            if value is not None:
+                arguments[name] = whole_number(name, value, 1)
+        copy: Self = empty_like(self, type(self), arguments)
+        with self._store.lock:
+            own = self._own_attributes(self)
+            if own and (copy.buffer_size, copy.n_envs) == (self.buffer_size, self.n_envs):
+                # If no row moves, the subclass's data stays right whatever it means.
+                return self._copy_of(self, arguments)
+            # With this option the oldest row is never drawn, and from SB3 it is half overwritten.
+            skipped = self.n_envs if self.full and self.optimize_memory_usage else 0
+            slots = _slots_by_age(self)[skipped:][-copy.buffer_size * copy.n_envs :]
+            order, is_cut = regroup(len(slots), self.n_envs, copy.n_envs)
+            if own:
+                unused = empty_like(self, type(self), unchanged)
+                _attributes.move(self, own, copy, unused, slots[order])
+            # Only n-step returns and HER look beyond a transition, and must not look across a cut.
+            looks_ahead = isinstance(copy, HerReplayBuffer) or copy.n_steps > 1
+            _add_all(self, slots[order], copy, is_cut & looks_ahead, self._library_class().add)
+            copy._finish_copy(self, slots[order])
+        return copy
+
+    @classmethod
+    def _copy_of(cls, source: Any, changed: Mapping[str, Any]) -> Self:
+        """A copy of any replay buffer, slot for slot, with these arguments `changed`."""
+        arguments = {n: getattr(source, n) for n in cls._ARGUMENTS if hasattr(source, n)}
+        copy: Self = empty_like(source, cls, arguments | dict(changed))
+        own = (source if isinstance(source, SavedBuffer) else copy)._own_attributes(source)
+        add = cls._library_class().add if own else cls.add
+        _copy_in_place(source, copy, attributes.to_keep(copy, own), cls._SMALL, add)
+        copy._finish_copy(source, np.arange(source.size() * source.n_envs))
+        return copy
+
+    def _finish_copy(self, source: Any, slots: Refs) -> None:
+        """Copies what `add` does not, once these slots of `source` are this buffer's first ones."""
 
 
 def _slots_by_age(buffer: Any) -> Refs:
@@ -106,20 +150,26 @@ def _slots_by_age(buffer: Any) -> Refs:
     return np.roll(slots, -buffer.pos * buffer.n_envs) if buffer.full else slots
 
 
-def _copy_in_place(source: Any, target: Any, ours: Any, add: Callable[..., None]) -> None:
+def _copy_in_place(
+    source: Any, target: Any, own: Mapping[str, Any], small: tuple[str, ...], add: Any
+) -> None:
     """Copies each transition to the same slot, so that the same draws give the same samples.
 
-    `ours` is whichever of the two buffers is torchxb's.
+    `own` has a subclass's attributes, and `small` names the columns besides the observations.
     """
+    for name, value in attributes.copied(source, own).items():
+        attributes.assign(target, name, value)
     slots = _slots_by_age(source)
     target.pos = source.pos if source.full else 0
-    _replay(source, slots, target, np.zeros(len(slots), np.bool_), add)
-    for name in (*ours._SMALL, *ours._ARRAYS):
+    _add_all(source, slots, target, np.zeros(len(slots), np.bool_), add)
+    for name in (*small, "_current_ep_start") if isinstance(source, HerReplayBuffer) else small:
         setattr(target, name, getattr(source, name).copy())
     target.pos, target.full = source.pos, source.full
 
 
-def _replay(source: Any, slots: Refs, target: Any, is_cut: Array, add: Callable[..., None]) -> None:
+def _add_all(
+    source: Any, slots: Refs, target: Any, is_cut: Array, add: Callable[..., None]
+) -> None:
     """Adds the transitions in these slots. Those marked in `is_cut` end as at a time limit."""
     width = target.n_envs
     slots, is_cut = slots.reshape(-1, width), is_cut.reshape(-1, width)

@@ -1,41 +1,40 @@
-"""Replay buffers to and from files and other buffers. docs/format.md has a file's keys."""
+"""Replay buffers to and from files. docs/format.md has a file's keys."""
 
 import inspect
 import math
-from typing import Any, ClassVar, Self, Unpack
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
 
-import numpy as np
 import torch
-from stable_baselines3.common import buffers
 from stable_baselines3.common.utils import get_device
+from stable_baselines3.her import HerReplayBuffer
 
-from torchxb._core.array import Column, CompressedArray
-from torchxb._core.options import OptionValues
+from torchxb._core import attributes
+from torchxb._core.array import Column
+from torchxb._core.errors import warn
 from torchxb._io import archive, mapped, snapshot
 from torchxb._io.archive import refusing_damage
 from torchxb._io.atomic import FilePath
-from torchxb._io.snapshot import ColumnForm
-from torchxb.sb3 import _attributes, _convert
+from torchxb.sb3 import _attributes
 from torchxb.sb3._base import CompressedBuffer
 from torchxb.sb3._spaces import dump_space, element_count, load_space
-from torchxb_kernels.interface import Refs
 
-_ALWAYS = "buffer_size", "observation_space", "action_space", "n_envs", "device", "backend"
+# With these arguments a buffer allocates next to nothing.
+_SMALLEST = {"buffer_size": 1, "device": "cpu", "backend": "numpy"}
 
 
 class SavedBuffer(CompressedBuffer):
-    """Gives the replay buffers `save`, `load` and the conversions.
+    """Gives the replay buffers `save` and `load`.
 
-    `load` constructs an empty buffer, checks the file's columns against its own, and swaps them in.
-    Each of torchxb's classes lists below what it keeps besides its columns.
+    `load` constructs an empty buffer, and then restores its columns just as unpickling does.
     """
 
     _KIND: ClassVar[str] = "ReplayBuffer"  # The class that can load the file.
-    _ALSO_FROM: ClassVar[tuple[str, ...]] = ()  # Other kinds that `from_sb3` takes.
     # Keywords of the constructor, each kept in the attribute of its name as a JSON value.
     _ARGUMENTS: ClassVar[tuple[str, ...]] = ("optimize_memory_usage", "handle_timeout_termination")
-    _UNSAVED: ClassVar[dict[str, Any]] = {}  # Keywords that no file holds, with load's values.
-    _ARRAYS: ClassVar[tuple[str, ...]] = ()  # Attributes that are arrays and not columns.
+    _ARRAYS = ()
+
+    not_saved: ClassVar[tuple[str, ...]] = ()
 
     def save(self, path: FilePath) -> None:
         """Writes the buffer, still compressed, with the attributes that a subclass has added.
@@ -44,7 +43,7 @@ class SavedBuffer(CompressedBuffer):
 
         :param path: The file's name. `~` is expanded, and no suffix is added
         :raises OSError: If the file cannot be written
-        :raises ValueError: If the buffer holds data that a file cannot. The message names it
+        :raises ValueError: If an attribute is neither plain data nor listed in `not_saved`
         """
         with self._store.lock:
             columns = self._saved_columns()
@@ -60,13 +59,15 @@ class SavedBuffer(CompressedBuffer):
                 **self._extra_state(),
             }
             try:
-                bare = self._library_class()._empty_for(state, columns, rows=1)
+                self._checked_arguments(state, columns)
+                self._check_columns()
             except ValueError as error:
                 raise ValueError(
                     f"this buffer could not be loaded again, since {error}. If you replaced an "
                     "array or changed a size, save its converted() copy, or pickle it"
                 ) from None
-            state["own_attributes"] = _attributes.dump(self, _attributes.own(self, bare))
+            own = self._own_attributes(self)
+            state["own_attributes"] = _attributes.dump(self, own, list(columns.values()))
             archive.write(path, state)
 
     @classmethod
@@ -80,56 +81,12 @@ class SavedBuffer(CompressedBuffer):
         :return: A buffer of this class, with the file's transitions, options and attributes
         :raises FormatError: If the file is damaged, holds another kind of buffer, or is too new
         :raises MemoryError: If the buffer does not fit in memory
-        :raises TypeError: If this is a subclass whose constructor lacks its base's arguments
+        :raises TypeError: If this is a subclass whose constructor lacks its base's arguments, or
+            that has a column which the file lacks
         """
         if mmap:
             mapped.send_by_path(cls)
         return cls._from_file(snapshot.read_file(path, cls._KIND, mmap), device)
-
-    @classmethod
-    def from_sb3(cls, stock: buffers.ReplayBuffer | None, **options: Unpack[OptionValues]) -> Self:
-        """Compresses one of SB3's replay buffers.
-
-        :param stock: SB3's buffer of this class's name, or of a subclass. It is not changed
-        :param options: Keyword options for the new buffer, such as `codec` and `max_bytes`
-        :return: A copy that gives the same samples from the same seed
-        :raises TypeError: If `stock` is of another kind. The message names the class to use
-        :raises ValueError: If `stock` has an attribute with data that cannot be copied
-        """
-        buffer: Self = _convert.from_sb3(cls, stock, options)
-        return buffer
-
-    def to_sb3(self) -> buffers.ReplayBuffer:
-        """Decompresses the buffer.
-
-        :return: A copy in SB3's class of the same kind, with any attributes of a subclass
-        :raises TypeError: For n-step returns on a Dict space, which SB3 has no class for
-        :raises ValueError: If a subclass has an attribute with data that cannot be copied
-        """
-        with self._store.lock:
-            stock: buffers.ReplayBuffer = _convert.to_sb3(self)
-        return stock
-
-    def converted(
-        self,
-        buffer_size: int | None = None,
-        *,
-        n_envs: int | None = None,
-        **options: Unpack[OptionValues],
-    ) -> Self:
-        """Copies the buffer to another size, number of environments or options.
-
-        A subclass's arrays with the axes `(buffer_size, n_envs, ...)` follow their transitions.
-
-        :param buffer_size: The copy's capacity in transitions. By default, the same
-        :param n_envs: The copy's number of environments. By default, the same
-        :param options: Keyword options to change, such as `codec` and `max_bytes`
-        :return: A new buffer of this class, with as many of the newest transitions as fit
-        :raises ValueError: If a size is below 1, or a subclass has data that cannot be moved
-        """
-        with self._store.lock:
-            buffer: Self = _convert.resized(self, buffer_size, n_envs, options)
-        return buffer
 
     @classmethod
     def _library_class(cls) -> type["SavedBuffer"]:
@@ -139,74 +96,82 @@ class SavedBuffer(CompressedBuffer):
 
     @classmethod
     def _from_file(cls, state: dict[str, Any], device: torch.device | str) -> Self:
+        device = get_device(device)
+        store, columns = snapshot.load(state)
+        if "_current_ep_start" in columns:  # Formats 1 and 2 keep this among HER's columns.
+            state = state | {"current_ep_start": columns.pop("_current_ep_start"), "infos": []}
+        with refusing_damage():
+            arguments = cls._checked_arguments(state, columns)
         try:
-            inspect.signature(cls).bind(**dict.fromkeys((*_ALWAYS, *cls._ARGUMENTS, *cls._UNSAVED)))
+            inspect.signature(cls).bind(**arguments)
         except TypeError as error:
             raise TypeError(
                 f"load() cannot construct {cls.__name__} ({error}): load with its base class"
             ) from None
-        device = get_device(device)
-        store, columns = snapshot.load(state)
-        with refusing_damage():
-            bare = cls._library_class()._empty_for(state, columns, rows=1)
         # The file fits torchxb's class, so an error from a subclass's constructor is not damage.
-        buffer = cls._empty_for(state, columns, state["buffer_size"])
+        buffer = cls(**arguments)
+        buffer.pos, buffer.full, buffer.device = state["pos"], state["full"], device
         with refusing_damage():
-            buffer._attach(store)
-            for name, key in buffer._columns():
-                if key is None:
-                    setattr(buffer, name, columns[name])
-                else:
-                    getattr(buffer, name)[key] = columns[f"{name}/{key}"]
-            for name in cls._ARRAYS:
-                setattr(buffer, name, columns[name])
-            buffer.pos, buffer.full, buffer.device = state["pos"], state["full"], device
-            buffer._check_loaded()
-            buffer._restore(state)
-            _attributes.load(buffer, state["own_attributes"] if state["format"] > 1 else {}, bare)
+            buffer._restore(state, store, {k: columns[_file_name(*k)] for k in buffer._columns()})
+            saved = state["own_attributes"] if state["format"] > 1 else {}
+            attributes.restore(buffer, saved, buffer._library_twin(), device)
+        for name, value in attributes.to_keep(buffer, buffer._own_attributes(buffer)).items():
+            if name not in saved and _attributes.has_column(value, buffer):
+                if state["format"] == 1:
+                    warn(f"The file has no {name!r}, so that is as {cls.__name__}() left it.")
+                    continue
+                raise TypeError(
+                    f"the file has no {name!r}, which {cls.__name__} keeps for each transition: "
+                    f"list it in not_saved, or pass {cls._KIND}.load(path) to "
+                    f"{cls.__name__}.from_sb3(), which puts every transition through its add()"
+                )
         return buffer
 
     @classmethod
-    def _empty_for(cls, state: dict[str, Any], columns: dict[str, Column], rows: int) -> Self:
-        """The buffer of `state`, but with `rows` rows. Raises ValueError unless `columns` fit."""
-        _check_sizes(state, [c for name, c in columns.items() if name not in cls._ARRAYS])
-        n_envs = state["n_envs"]
+    def _checked_arguments(
+        cls, state: dict[str, Any], columns: Mapping[str, Column]
+    ) -> dict[str, Any]:
+        """The constructor's arguments for a file. Raises ValueError unless they give `columns`."""
+        _check_sizes(state, list(columns.values()))
         arguments = {name: state["arguments"][name] for name in cls._ARGUMENTS}
-        arguments["observation_space"] = load_space(state["observation_space"])
-        arguments["action_space"] = load_space(state["action_space"])
-        arguments |= {"buffer_size": rows * n_envs, "n_envs": n_envs}
-        arguments |= {"device": "cpu", "backend": "numpy"}
-        buffer = cls(**arguments, **cls._UNSAVED)
-        forms = {}
-        for name, column in buffer._saved_columns().items():
-            field = column._field.spec.name if isinstance(column, CompressedArray) else None
-            axes = column.shape[:2] if name in cls._ARRAYS else (state["buffer_size"], n_envs)
-            forms[name] = ColumnForm(axes, column.shape[2:], column.dtype, field)
-        snapshot.check_columns(columns, forms, n_envs)
-        return buffer
+        arguments |= _SMALLEST
+        arguments |= {n: load_space(state[n]) for n in ("observation_space", "action_space")}
+        arguments |= {"env": None} if issubclass(cls, HerReplayBuffer) else {}
+        arguments["n_envs"] = state["n_envs"]
+        items, expected = (
+            {name: (column.shape[2:], column.dtype) for name, column in each.items()}
+            for each in (columns, cls._library_class()(**arguments)._saved_columns())
+        )
+        if items != expected:
+            raise ValueError(f"its columns {items} do not fit its spaces, which need {expected}")
+        return arguments | {"buffer_size": state["buffer_size"] * state["n_envs"]}
 
     def _arguments(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._ARGUMENTS}
 
-    def _check_loaded(self) -> None:
-        """Raises ValueError if the values in `_ARRAYS` are impossible."""
-
-    def _extra_state(self) -> dict[str, Any]:
-        """More keys for a file, which `_restore` reads."""
-        return {}
-
-    def _restore(self, state: dict[str, Any]) -> None:
-        """Reads the keys of `_extra_state`, once the columns and the cursor are in place."""
-
-    def _take_over(self, source: Any, slots: Refs) -> None:
-        """Ends a conversion, which has put these slots of `source` in this buffer's first ones."""
-
     def _saved_columns(self) -> dict[str, Column]:
-        columns = {
-            name if key is None else f"{name}/{key}": column
-            for (name, key), column in self._columns().items()
-        }
-        return columns | {name: np.asarray(getattr(self, name)) for name in self._ARRAYS}
+        return {_file_name(*key): column for key, column in self._columns().items()}
+
+    def _library_twin(self) -> Any:
+        """A buffer of one row, with the attributes that torchxb gives this one and no others."""
+        return empty_like(self, self._library_class(), _SMALLEST)
+
+    def _own_attributes(self, buffer: Any) -> dict[str, Any]:
+        """What a subclass or a user has added to `buffer`: this one, or SB3's of the same kind."""
+        twin, found = self._library_twin(), attributes.attributes_of(buffer)
+        return {name: value for name, value in found.items() if not hasattr(twin, name)}
+
+
+def empty_like(buffer: Any, cls: Any, arguments: Mapping[str, Any]) -> Any:
+    """A new `cls` with the spaces, sizes and device of `buffer`, unless `arguments` has others."""
+    kept = ["observation_space", "action_space", "device", "n_envs"]
+    kept += ["env", "copy_info_dict"] if isinstance(buffer, HerReplayBuffer) else []
+    same = {name: getattr(buffer, name) for name in kept}
+    return cls(**same | {"buffer_size": buffer.buffer_size * buffer.n_envs, **arguments})
+
+
+def _file_name(attribute: str, key: str | None) -> str:
+    return attribute if key is None else f"{attribute}/{key}"
 
 
 def _check_sizes(state: dict[str, Any], columns: list[Column]) -> None:

@@ -1,7 +1,7 @@
 """Hindsight experience replay."""
 
 from copy import deepcopy
-from typing import Any, ClassVar, Unpack
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,13 +13,14 @@ from stable_baselines3.her.goal_selection_strategy import (
     KEY_TO_GOAL_STRATEGY,
     GoalSelectionStrategy,
 )
+from typing_extensions import Unpack
 
 from torchxb._core.array import Column
 from torchxb._core.options import OptionValues
 from torchxb._core.values import conform
-from torchxb._io.archive import refusing_damage
 from torchxb._io.atomic import FilePath
 from torchxb._store.store import Store
+from torchxb.sb3._base import Columns
 from torchxb.sb3._files import SavedBuffer
 from torchxb.sb3._replay import DictReplayBuffer
 from torchxb_kernels.interface import Array, Assignment
@@ -56,11 +57,9 @@ class HerReplayBuffer(DictReplayBuffer, her.HerReplayBuffer):
 
     __module__ = "torchxb.sb3"
     _SMALL = (*DictReplayBuffer._ADDED, *_EPISODE_COLUMNS)
-    _DERIVED = (*DictReplayBuffer._DERIVED, "env", "infos")
+    _DERIVED = (*DictReplayBuffer._DERIVED, "env", "infos", "_current_ep_start")
     _KIND = "HerReplayBuffer"
     _ARGUMENTS = (*SavedBuffer._ARGUMENTS, "n_sampled_goal", "goal_selection_strategy")
-    _UNSAVED: ClassVar[dict[str, Any]] = {"env": None}
-    _ARRAYS = ("_current_ep_start",)
 
     def __init__(
         self,
@@ -97,15 +96,16 @@ class HerReplayBuffer(DictReplayBuffer, her.HerReplayBuffer):
         self.copy_info_dict = copy_info_dict
         self.n_sampled_goal = n_sampled_goal
         self.her_ratio = 1 - 1 / (n_sampled_goal + 1)
-        self._current_ep_start = np.zeros(n_envs, np.int64)
 
     def _attach(self, store: Store) -> None:
         super()._attach(store)
         self.env = None
-        self.infos = np.full((self.buffer_size, self.n_envs), {})  # SB3 makes a dict for each slot
+        self._current_ep_start = np.zeros(self.n_envs, np.int64)
+        # The slots share one empty dict, where SB3 spends memory on a dict for each.
+        self.infos = np.full((self.buffer_size, self.n_envs), {})
         self._row = self._row._replace(
             names=[*self._row.names, "ep_start"],
-            other_bytes=2 * 8 * self.infos.size,  # `ep_length` and `infos`
+            other_bytes=2 * 8 * self.infos.size,  # The budget counts `ep_length` and `infos` too.
         )
 
     def _allocate(self, action_dtype: Any) -> None:
@@ -114,22 +114,25 @@ class HerReplayBuffer(DictReplayBuffer, her.HerReplayBuffer):
             setattr(self, name, np.zeros((self.buffer_size, self.n_envs), np.int64))
 
     def __getstate__(self) -> dict[str, Any]:
-        with self._store.lock:
-            state = super().__getstate__()
-            state["attributes"] |= self._arguments()
-            return state | {
-                "current_ep_start": state["attributes"].pop("_current_ep_start").tolist(),
-                "infos": self.infos[: self.size() if self.copy_info_dict else 0].tolist(),
-            }
+        state = super().__getstate__()
+        state["attributes"] |= self._arguments()  # The strategy goes by its name.
+        return state
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        with refusing_damage():
-            self.goal_selection_strategy = _strategy(self.goal_selection_strategy)
-            self._current_ep_start = np.array(state["current_ep_start"], np.int64)
-            for row, infos in enumerate(state["infos"]):
-                self.infos[row] = infos
-            self._check_loaded()
+    def _extra_state(self) -> dict[str, Any]:
+        return {
+            "current_ep_start": self._current_ep_start.tolist(),
+            "infos": self.infos[: self.size() if self.copy_info_dict else 0].tolist(),
+        }
+
+    def _restore(self, state: dict[str, Any], store: Store, columns: Columns) -> None:
+        super()._restore(state, store, columns)
+        self.goal_selection_strategy = _strategy(self.goal_selection_strategy)
+        self._current_ep_start = np.array(state["current_ep_start"], np.int64).reshape(self.n_envs)
+        for row, infos in enumerate(state["infos"]):
+            self.infos[row] = infos
+        rows = self.ep_start, self.ep_length, self._current_ep_start
+        if not all(0 <= array.min() <= array.max() < self.buffer_size for array in rows):
+            raise ValueError("an episode lies outside the buffer")
 
     def save(self, path: FilePath) -> None:
         """Like `ReplayBuffer.save`, but leaves out the env: call `set_env` after `load`.
@@ -149,31 +152,31 @@ class HerReplayBuffer(DictReplayBuffer, her.HerReplayBuffer):
         strategy = self.goal_selection_strategy.name.lower()
         return super()._arguments() | {"goal_selection_strategy": strategy}
 
-    def _check_loaded(self) -> None:
-        rows = self.ep_start, self.ep_length, self._current_ep_start.reshape(self.n_envs)
-        if not all(0 <= array.min() <= array.max() < self.buffer_size for array in rows):
-            raise ValueError("an episode lies outside the buffer")
-
     def _extend_write(
-        self, columns: list[Any], values: list[Any], then: list[Assignment], done: Any, infos: Any
+        self,
+        columns: list[Any],
+        values: list[Any],
+        cursor_updates: list[Assignment],
+        done: Any,
+        infos: Any,
     ) -> None:
-        """Has the commit of `add` keep SB3's record of the episodes too."""
+        """Updates SB3's record of the episodes, in the same commit as the transition."""
         row, size, starts = self.pos, self.buffer_size, self._current_ep_start
         columns.append(self.ep_start)
         values.append(starts)
         for env in self.ep_length[row].nonzero()[0]:
             # An episode that loses a step can no longer be sampled.
             end = self.ep_start[row, env] + self.ep_length[row, env]
-            then.append((self.ep_length, (np.arange(row, end) % size, env), 0))
+            cursor_updates.append((self.ep_length, (np.arange(row, end) % size, env), 0))
         following = (row + 1) % size
         for env in conform("dones", done, (self.n_envs,), self.dones.dtype).nonzero()[0]:
             length = (following - starts[env]) % size
             steps = (starts[env] + np.arange(length)) % size
-            then += (self.ep_length, (steps, env), length), (starts, env, following)
+            cursor_updates += (self.ep_length, (steps, env), length), (starts, env, following)
         if self.copy_info_dict:
             copies = np.empty(self.n_envs, object)
             copies[:] = deepcopy(infos)
-            then.append((self.infos, row, copies))
+            cursor_updates.append((self.infos, row, copies))
 
     def reset(self) -> None:
         """Empties the buffer, and forgets its episodes."""
@@ -216,7 +219,7 @@ class HerReplayBuffer(DictReplayBuffer, her.HerReplayBuffer):
         return batch
 
     def _draw_slots(self, count: int) -> Array:
-        """`np.random.choice` of the slots in whole episodes, without listing them."""
+        """Draws what `np.random.choice` would from the slots of whole episodes."""
         lengths = self.ep_length[: self.size()].ravel()
         gaps = np.flatnonzero(lengths == 0)
         if len(gaps) == len(lengths):
@@ -249,7 +252,7 @@ class HerReplayBuffer(DictReplayBuffer, her.HerReplayBuffer):
             )
         store = self._store
         (achieved,) = store.decode(store.take([self.next_observations["achieved_goal"]], index))
-        goals = np.require(goals, requirements="W")  # compiled reward functions may insist
+        goals = np.require(goals, requirements="W")  # Compiled code may refuse a read-only array.
         infos: Any = deepcopy(self.infos[index]) if self.copy_info_dict else [{} for _ in index[0]]
         (rewards,) = self.env.env_method("compute_reward", achieved, goals, infos, indices=[0])
         if np.size(rewards) != len(goals):
@@ -285,7 +288,7 @@ def _strategy(strategy: object) -> GoalSelectionStrategy:
         return strategy
     if isinstance(strategy, str) and strategy.lower() in KEY_TO_GOAL_STRATEGY:
         return KEY_TO_GOAL_STRATEGY[strategy.lower()]
-    kind = KeyError if isinstance(strategy, str) else AssertionError  # as SB3 raises
+    kind = KeyError if isinstance(strategy, str) else AssertionError  # These are SB3's types.
     raise kind(
         f"Invalid goal selection strategy {strategy!r}: use one of {list(KEY_TO_GOAL_STRATEGY)}"
     )

@@ -1,4 +1,4 @@
-"""n-step returns, worked out on the small arrays alone."""
+"""n-step returns, worked out from the rewards and flags, with no observation decoded."""
 
 from numbers import Integral, Real
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from torchxb_kernels.interface import Array
 
 
 class Returns(NamedTuple):
-    last: Array  # of each window, the place of the last step that counts
+    last: Array  # For each window, the position of the last step that counts.
     rewards: Array
     discounts: Array
 

@@ -1,20 +1,20 @@
 """Prioritised experience replay for SB3's off-policy algorithms."""
 
-from typing import Any, NamedTuple, Unpack
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecNormalize
+from typing_extensions import Unpack
 
 from torchxb._core.errors import warn
 from torchxb._core.options import OptionValues
 from torchxb._core.values import whole_number
-from torchxb._io.archive import refusing_damage
-from torchxb._sampling.ids import as_ids, require_issued
 from torchxb._sampling.masses import Masses, exponent
 from torchxb._store.store import Store
 from torchxb._table.table import MOST_ITEMS
+from torchxb.sb3._base import Columns
 from torchxb.sb3._replay import ReplayBuffer
 from torchxb_kernels.interface import Assignment, Refs
 
@@ -67,7 +67,6 @@ class PrioritizedReplayBuffer(ReplayBuffer):
 
     __module__ = "torchxb.sb3"
     _KIND = "PrioritizedReplayBuffer"
-    _ALSO_FROM = ("ReplayBuffer", "NStepReplayBuffer")
     _ARGUMENTS = (*ReplayBuffer._ARGUMENTS, "alpha", "beta")
     _DERIVED = (*ReplayBuffer._DERIVED, "_masses", "_laps", "_first_id", "_samples_left")
 
@@ -105,9 +104,9 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     def _attach(self, store: Store) -> None:
         super()._attach(store)
         self._masses = Masses(self.buffer_size * self.n_envs, self.alpha, store.kernels)
-        self._laps = 0  # how often `pos` has wrapped since the buffer was last empty
-        self._first_id = 0  # the id of the first transition since then
-        self._samples_left = _SAMPLES_BEFORE_WARNING  # 0 once warned, or updated
+        self._laps = 0  # How often `pos` has wrapped since the buffer was last empty.
+        self._first_id = 0  # The id of the first transition since then.
+        self._samples_left = _SAMPLES_BEFORE_WARNING  # It is 0 after the warning, or an update.
 
     @property
     def alpha(self) -> float:
@@ -137,19 +136,13 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         """
         batch_size = whole_number("batch_size", batch_size, 0)
         with self._store.lock:
-            stored = self._catch_up()
-            if not stored:
+            if not self._catch_up():
                 raise ValueError("cannot sample from an empty buffer: add() to it first")
             self._warn_if_never_updated()
             slots, weights = self._masses.draw(np.random.random(batch_size), self.beta)
-            rows, envs = np.divmod(slots, self.n_envs)
-            if self.n_steps == 1:
-                batch = self._one_step_samples([rows, envs], env)
-            else:
-                batch = self._n_step_samples(rows, env, envs)
+            batch = self._samples_at(*np.divmod(slots, self.n_envs), env)
             (on_device,) = self._tensors([weights[:, None]])
-            ids = (slots + self._first_id - stored.start) % len(self._masses.tree.leaves)
-            return PrioritizedSamples._make((*batch, on_device, torch.tensor(ids + stored.start)))
+            return PrioritizedSamples._make((*batch, on_device, self._masses.ids_of(slots)))
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Sets the priority of each id, or raises and changes nothing.
@@ -163,14 +156,9 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         :raises TypeError: If the ids are not whole numbers, or the priorities are not real
         :raises ValueError: If the lengths differ, an id was never issued, or a priority is invalid
         """
-        ids = as_ids(ids).reshape(-1)
-        masses = self._masses.of(priorities, len(ids))
         with self._store.lock:
-            stored = self._catch_up()
-            if require_issued(ids, stored, ValueError) < stored.start:
-                is_stored = ids >= stored.start
-                ids, masses = ids[is_stored], masses[is_stored]
-            self._masses.set((ids - self._first_id) % len(self._masses.tree.leaves), masses)
+            self._catch_up()
+            self._masses.update(ids, priorities)
             self._samples_left = 0
 
     def reset(self) -> None:
@@ -178,12 +166,13 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         with self._store.lock:
             inserted = self._catch_up().stop
             super().reset()
-            self._masses.clear()
             self._first_id, self._laps = inserted, 0
 
-    def _extend_write(self, columns: Any, values: Any, then: list[Assignment], *_: Any) -> None:
+    def _extend_write(
+        self, columns: Any, values: Any, cursor_updates: list[Assignment], *_: Any
+    ) -> None:
         if self.pos + 1 == self.buffer_size:
-            then.append((self, "_laps", self._laps + 1))
+            cursor_updates.append((self, "_laps", self._laps + 1))
 
     def _inserted(self) -> int:
         """The transitions since the buffer was last empty. Users may assign `pos` and `full`."""
@@ -192,13 +181,12 @@ class PrioritizedReplayBuffer(ReplayBuffer):
 
     def _catch_up(self) -> range:
         """Gives new transitions their priority, and returns the ids of the stored ones."""
-        if self._inserted() < self._masses.seen:  # The cursor was moved back by hand.
-            self._first_id, self._laps = self._first_id + self._masses.seen, 0
-            self._masses.clear()
+        if self._first_id + self._inserted() < self._masses.stored.stop:
+            # The cursor was moved back by hand, which counts as emptying the buffer.
+            self._first_id, self._laps = self._masses.stored.stop, 0
         self._laps = max(self._laps, int(self.full))
-        self._masses.catch_up(self._inserted())
-        end = self._first_id + self._masses.seen
-        return range(end - self.size() * self.n_envs, end)
+        self._masses.follow(self._first_id, self._inserted())
+        return self._masses.stored
 
     def _warn_if_never_updated(self) -> None:
         if self._samples_left:
@@ -210,7 +198,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
                     "the loss. SB3's algorithms never call it: see examples/sb3_prioritized_dqn.py."
                 )
 
-    def _take_over(self, source: Any, slots: Refs) -> None:
+    def _finish_copy(self, source: Any, slots: Refs) -> None:
         self._catch_up()
         if isinstance(source, PrioritizedReplayBuffer):
             source._catch_up()
@@ -227,17 +215,9 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         self._catch_up()
         return {"priorities": self._masses.state(), "laps": self._laps, "first_id": self._first_id}
 
-    def _restore(self, state: dict[str, Any]) -> None:
+    def _restore(self, state: dict[str, Any], store: Store, columns: Columns) -> None:
+        super()._restore(state, store, columns)
         self._laps = whole_number("laps", state["laps"], 0, MOST_ITEMS)
         self._first_id = whole_number("first_id", state["first_id"], 0, MOST_ITEMS)
         inserted = whole_number("the count of transitions", self._inserted(), 0, MOST_ITEMS - 1)
-        self._masses.restore(state["priorities"], inserted)
-
-    def __getstate__(self) -> dict[str, Any]:
-        with self._store.lock:
-            return super().__getstate__() | self._extra_state()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        with refusing_damage():
-            self._restore(state)
+        self._masses.restore(state["priorities"], inserted, self._first_id)

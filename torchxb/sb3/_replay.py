@@ -13,15 +13,16 @@ from stable_baselines3.common.vec_env import VecNormalize
 from torchxb._core.array import Column
 from torchxb._core.backends import Backend
 from torchxb._core.options import Directory, Options, Storage
-from torchxb.sb3._files import SavedBuffer
+from torchxb._delivery.download import on_host
+from torchxb.sb3._convert import ConvertibleBuffer
 from torchxb.sb3._n_step import check_gamma, check_n_step, n_step_returns
 from torchxb_kernels.interface import Array, Assignment
-from torchxb_kernels.selection import Draw, Masked
+from torchxb_kernels.selection import Masked
 
 _global_bits = np.random.get_bit_generator  # type: ignore[attr-defined]
 
 
-class ReplayBuffer(SavedBuffer, buffers.ReplayBuffer):
+class ReplayBuffer(ConvertibleBuffer, buffers.ReplayBuffer):
     """SB3's `ReplayBuffer` with compressed observations. It also takes Dict spaces.
 
     :param buffer_size: The capacity in transitions, over all environments
@@ -55,9 +56,9 @@ class ReplayBuffer(SavedBuffer, buffers.ReplayBuffer):
     _OBSERVATIONS = ("observations", "next_observations")
     _ADDED = ("actions", "rewards", "dones", "timeouts")
     _SMALL: ClassVar[tuple[str, ...]] = _ADDED
-    _ARGUMENTS = (*SavedBuffer._ARGUMENTS, "n_steps", "gamma")
+    _ARGUMENTS = (*ConvertibleBuffer._ARGUMENTS, "n_steps", "gamma")
 
-    # A subclass's method that adds its own columns, values and assignments to the commit of `add`.
+    # HER and prioritised replay define this method, to add their changes to the commit of `add`.
     _extend_write: Any = None
 
     next_observations: Any
@@ -121,7 +122,7 @@ class ReplayBuffer(SavedBuffer, buffers.ReplayBuffer):
             for info in infos:  # For a few environments, this is quicker than a comprehension.
                 timeouts.append(info.get("TimeLimit.truncated", False))
         else:
-            timeouts = [False] * self.n_envs  # `converted` may have set the row's old ones.
+            timeouts = [False] * self.n_envs  # This clears any that marked a cut in the row.
         values = [obs, next_obs, action, reward, done, timeouts]
         columns = [
             self.observations, self.next_observations,
@@ -130,29 +131,33 @@ class ReplayBuffer(SavedBuffer, buffers.ReplayBuffer):
         if self._is_dict:
             columns[:2] = self._observation_columns()
             values[:2] = self._dict_values(obs) + self._dict_values(next_obs)
+        if type(obs) is not np.ndarray:
+            values = on_host(values)
         store = self._store
         with store.lock:
             pos = self.pos
-            then: list[Assignment] = [(self, "pos", pos + 1)]
+            cursor_updates: list[Assignment] = [(self, "pos", pos + 1)]
             if pos + 1 == self.buffer_size:
-                then = [(self, "pos", 0), (self, "full", True)]
+                cursor_updates = [(self, "pos", 0), (self, "full", True)]
             try:
                 if self._extend_write is not None:
-                    self._extend_write(columns, values, then, done, infos)
-                store.write(self._row, columns, values, pos, self._streams, self.full, then)
+                    self._extend_write(columns, values, cursor_updates, done, infos)
+                store.write(
+                    self._row, columns, values, pos, self._streams, self.full, cursor_updates
+                )
             except ValueError as error:
-                if len(infos) != self.n_envs:
-                    error.add_note(
-                        f"This buffer has n_envs={self.n_envs}, and the step has {len(infos)} "
-                        f"infos. buffer.converted(n_envs={len(infos)}) makes one to match."
-                    )
-                raise
+                if len(infos) == self.n_envs:
+                    raise
+                raise ValueError(
+                    f"{error}. This buffer has n_envs={self.n_envs}, and the step has {len(infos)} "
+                    f"infos. buffer.converted(n_envs={len(infos)}) makes one to match."
+                ) from None
 
     def reset(self) -> None:
         """Empties the buffer. Under `max_bytes` it also clears the rows, to free their memory."""
         with self._store.lock:
             super().reset()
-            if self._store.options.max_bytes is not None:  # SB3 leaves the old rows in place
+            if self._store.options.max_bytes is not None:  # Otherwise the rows stay, as in SB3.
                 self._allocate(self.actions.dtype)
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> ReplayBufferSamples:
@@ -163,24 +168,17 @@ class ReplayBuffer(SavedBuffer, buffers.ReplayBuffer):
         :return: SB3's named tuple of tensors, on `device`
         :raises ValueError: If the buffer is empty
         """
-        get_samples: Any = self._get_samples
         with self._store.lock:
-            rows = self._rows_to_sample(batch_size)
-            if type(rows) is Draw and getattr(get_samples, "__func__", None) is not _GET_SAMPLES:
-                rows = self._randint(rows.bound, batch_size)  # An override expects the numbers.
-            batch: ReplayBufferSamples = get_samples(rows, env=env)
+            batch: ReplayBufferSamples = self._get_samples(self._draw_rows(batch_size), env=env)
         return batch
 
-    def _rows_to_sample(self, batch_size: int) -> Array | Draw:
-        """A `Draw` leaves the drawing to the native call that reads the rows."""
+    def _draw_rows(self, batch_size: int) -> Array:
         size = self.size()
         if not (self.optimize_memory_usage and self.full):
             if size == 0 and batch_size:
                 raise ValueError(
                     "cannot sample from an empty buffer (high <= 0): add() to it first"
                 )
-            if self.n_steps == 1 and type(batch_size) is int and batch_size > 0:
-                return Draw(_global_bits(), size, (batch_size,))
             return self._randint(size, batch_size)
         if size == 1 and batch_size:
             raise ValueError(
@@ -191,18 +189,18 @@ class ReplayBuffer(SavedBuffer, buffers.ReplayBuffer):
         return rows % size
 
     def _randint(self, bound: int, count: int) -> Array:
-        """`np.random.randint(0, bound, count)`, sooner."""
+        """Draws the same numbers as `np.random.randint(0, bound, count)`, with less overhead."""
         return self._store.draw(_global_bits(), bound, count)
 
     def _get_samples(self, batch_inds: Any, env: VecNormalize | None = None) -> Any:
-        if self.n_steps != 1:
-            return self._n_step_samples(batch_inds, env)
-        shape = batch_inds.shape if type(batch_inds) is Draw else (len(batch_inds),)
-        return self._one_step_samples([batch_inds, Draw(_global_bits(), self.n_envs, shape)], env)
+        return self._samples_at(batch_inds, self._randint(self.n_envs, len(batch_inds)), env)
 
-    def _one_step_samples(self, index: list[Any], env: VecNormalize | None) -> Any:
+    def _samples_at(self, rows: Array, envs: Array, env: VecNormalize | None) -> Any:
+        if self.n_steps != 1:
+            return self._n_step_samples(rows, envs, env)
+        index: list[Any] = [rows, envs]
         with self._store.lock:
-            # A time limit is not the end of the task.
+            # This reads as `dones * (1 - timeouts)`: a time limit is not the end of the task.
             dones = Masked(self.dones[..., None], self.timeouts[..., None])
             rewards = self.rewards[..., None]
             columns = [self.observations, self.next_observations, self.actions, dones, rewards]
@@ -213,12 +211,8 @@ class ReplayBuffer(SavedBuffer, buffers.ReplayBuffer):
             *observed, actions, ends, rewards = self._store.take(columns, index)
             return self._to_samples(observed, actions, ends, rewards, env)
 
-    def _n_step_samples(
-        self, rows: Array, env: VecNormalize | None, envs: Array | None = None
-    ) -> Any:
+    def _n_step_samples(self, rows: Array, envs: Array, env: VecNormalize | None) -> Any:
         n_steps, size, take = self.n_steps, self.buffer_size, self._store.take
-        if envs is None:
-            envs = self._randint(self.n_envs, len(rows))
         with self._store.lock:
             *observed, actions = take(
                 [*self._unnest(self.observations), self.actions], (rows, envs)
@@ -227,7 +221,7 @@ class ReplayBuffer(SavedBuffer, buffers.ReplayBuffer):
             rewards, dones, timeouts = take(
                 [self.rewards, self.dones, self.timeouts], (windows, envs.repeat(n_steps))
             )
-            # What follows the newest row is the oldest, or nothing.
+            # A window also stops at the newest row, since the next row is the oldest or empty.
             stops = np.logical_or(dones, timeouts) | (windows == (self.pos - 1) % size)
             rewards = self._normalize_reward(rewards.reshape(-1, n_steps), env)
             last, returns, discounts = n_step_returns(
@@ -250,11 +244,11 @@ class ReplayBuffer(SavedBuffer, buffers.ReplayBuffer):
         env: VecNormalize | None,
         *discounts: Array,
     ) -> Any:
-        """`observed` has what was taken of each field's observations, then of the next ones."""
+        """Makes SB3's tuple. `observed` has each field's observations, then its next ones."""
         dones, rewards = dones.reshape(-1, 1), rewards.reshape(-1, 1)
         if env is not None:
             observed = self._normalized(observed, env)
-            if not discounts:  # n-step returns are sums of rewards that were normalised already
+            if not discounts:  # The rewards in n-step returns are normalised already.
                 rewards = self._normalize_reward(rewards, env)
         return self._named(self._tensors([*observed, actions, dones, rewards, *discounts]))
 
@@ -272,7 +266,7 @@ class ReplayBuffer(SavedBuffer, buffers.ReplayBuffer):
         """Decodes on the host only the fields that `env` changes."""
         keys = list(self._spaces) * 2
         changed = list(range(len(keys)))
-        if type(env) is VecNormalize:  # a subclass may change any
+        if type(env) is VecNormalize:  # A subclass of it may change any field.
             wanted = env.norm_obs_keys if self._is_dict else keys
             changed = [c for c in changed if env.norm_obs and keys[c] in (wanted or ())]
         arrays = dict(zip(changed, self._store.decode([observed[c] for c in changed]), strict=True))
@@ -284,9 +278,6 @@ class ReplayBuffer(SavedBuffer, buffers.ReplayBuffer):
             for c in members:
                 result[c] = obs[keys[c]] if self._is_dict else obs
         return result
-
-
-_GET_SAMPLES = ReplayBuffer._get_samples
 
 
 class DictReplayBuffer(ReplayBuffer, buffers.DictReplayBuffer):
@@ -343,5 +334,5 @@ class NStepReplayBuffer(ReplayBuffer, buffers.NStepReplayBuffer):
         check_gamma(gamma)
         super().__init__(*args, n_steps=n_steps, gamma=gamma, **kwargs)
 
-    def _get_samples(self, batch_inds: Array, env: VecNormalize | None = None) -> Any:
-        return self._n_step_samples(batch_inds, env)  # with discounts even for one step
+    def _samples_at(self, rows: Array, envs: Array, env: VecNormalize | None) -> Any:
+        return self._n_step_samples(rows, envs, env)  # As in SB3, even one step has discounts.

@@ -10,10 +10,11 @@ from stable_baselines3.common import buffers
 from stable_baselines3.common.type_aliases import DictRolloutBufferSamples, RolloutBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
-from torchxb._core.array import Column, CompressedArray
+from torchxb._core.array import Column, CompressedArray, refs_of, with_refs
 from torchxb._core.backends import Backend, host_kernels
 from torchxb._core.options import Directory, Options, Storage
 from torchxb._core.values import as_array
+from torchxb._delivery.download import on_host
 from torchxb.sb3._base import CompressedBuffer
 from torchxb_kernels.interface import Array, Assignment
 
@@ -82,7 +83,7 @@ class RolloutBuffer(CompressedBuffer, buffers.RolloutBuffer):
         """Empties the buffer for the next rollout."""
         with self._store.lock:
             buffers.BaseBuffer.reset(self)
-            self._attach(self._store)  # `buffer_size` and `n_envs` may have been assigned
+            self._attach(self._store)  # A user may have assigned `buffer_size` or `n_envs`.
             self._allocate(self.action_space.dtype)
             self.generator_ready = False
 
@@ -104,12 +105,11 @@ class RolloutBuffer(CompressedBuffer, buffers.RolloutBuffer):
         """
         self._add_row(obs, action, reward, episode_start, value, log_prob)
 
-    def _add_row(
-        self, obs: Any, action: Any, reward: Any, start: Any, value: Any, log_prob: Any, *more: Any
-    ) -> None:
-        """Takes a value for each name in _ADDED."""
+    def _add_row(self, *step: Any) -> None:
+        """Takes the observation, and then a value for each name in `_ADDED`."""
+        obs, action, reward, start, value, *rest = on_host(step)
         values = self._dict_values(obs) if self._is_dict else [obs]
-        values += action, reward, start, as_array(value).ravel(), as_array(log_prob), *more
+        values += action, reward, start, as_array(value).ravel(), *map(as_array, rest)
         with self._store.lock:
             if self.pos >= self.buffer_size or self.generator_ready:
                 raise IndexError(
@@ -118,10 +118,12 @@ class RolloutBuffer(CompressedBuffer, buffers.RolloutBuffer):
                 )
             columns = self._unnest(self.observations)
             columns += [getattr(self, name) for name in self._ADDED]
-            then: list[Assignment] = [(self, "pos", self.pos + 1)]
+            cursor_updates: list[Assignment] = [(self, "pos", self.pos + 1)]
             if self.pos + 1 == self.buffer_size:
-                then.append((self, "full", True))
-            self._store.write(self._row, columns, values, self.pos, self._streams, False, then)
+                cursor_updates.append((self, "full", True))
+            self._store.write(
+                self._row, columns, values, self.pos, self._streams, False, cursor_updates
+            )
 
     def compute_returns_and_advantage(self, last_values: torch.Tensor, dones: Array) -> None:
         """Fills `advantages` and `returns` by GAE, with the same bits as SB3's.
@@ -132,7 +134,7 @@ class RolloutBuffer(CompressedBuffer, buffers.RolloutBuffer):
         rollout = self.rewards, self.values, self.episode_starts
         last = last_values.numpy(force=True).ravel(), dones.astype(np.float32)
         returns = np.empty_like(self.advantages)
-        # With a NumPy scalar for either, SB3's arithmetic is not all in float32.
+        # If gamma or lambda is a NumPy scalar, SB3 computes partly in float64, so its loop is used.
         gae = host_kernels(self._store.options.backend).gae
         if {type(self.gamma), type(self.gae_lambda)} <= {int, float} and gae(
             *rollout, *last, self.gamma, self.gae_lambda, self.advantages, returns
@@ -149,7 +151,7 @@ class RolloutBuffer(CompressedBuffer, buffers.RolloutBuffer):
         :return: The same values with the axes `(envs * steps, ...)`
         """
         if isinstance(arr, CompressedArray):
-            return CompressedArray(arr._field, arr._refs.T.flatten())
+            return with_refs(arr, refs_of(arr).T.flatten())
         return buffers.BaseBuffer.swap_and_flatten(arr)
 
     def get(self, batch_size: int | None = None) -> Generator[RolloutBufferSamples, None, None]:
@@ -192,7 +194,7 @@ class RolloutBuffer(CompressedBuffer, buffers.RolloutBuffer):
         return DictRolloutBufferSamples(*batch) if self._is_dict else RolloutBufferSamples(*batch)
 
     def _take(self, names: Names, indices: Array) -> tuple[list[Column], list[Array]]:
-        """Those steps of each observation field, and of the named columns."""
+        """Picks these steps from each observation field, and from the named columns."""
         columns = self._unnest(self.observations) + [getattr(self, name) for name in names]
         batch, fields = self._store.take(columns, (indices,)), len(self._spaces)
         return batch[:fields], batch[fields:]

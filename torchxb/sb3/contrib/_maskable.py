@@ -72,7 +72,7 @@ class MaskableRolloutBuffer(RolloutBuffer, buffers.MaskableRolloutBuffer):
         self._add_row(obs, action, reward, episode_start, value, log_prob, action_masks)
 
     def _get_samples(self, batch_inds: Array, env: VecNormalize | None = None) -> Any:
-        with self._store.guard.lock:
+        with self._store.lock:
             observed, (actions, *scalars, masks) = self._take(self._SAMPLED, batch_inds)
             batch = self._nested_tensors(observed, [actions, *map(np.ravel, scalars), masks])
         if self._is_dict:

@@ -1,7 +1,7 @@
 """Rollouts with LSTM states, which are read back as padded sequences."""
 
 from collections.abc import Generator
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -13,10 +13,10 @@ from sb3_contrib.common.recurrent.type_aliases import (
     RNNStates,
 )
 from stable_baselines3.common.vec_env import VecNormalize
+from typing_extensions import Unpack
 
 from torchxb._core.array import stored_array
 from torchxb._core.options import OptionValues
-from torchxb._core.values import as_array
 from torchxb.sb3._rollout import DictRolloutBuffer, RolloutBuffer
 from torchxb_kernels.interface import Array
 
@@ -114,7 +114,7 @@ class RecurrentRolloutBuffer(RolloutBuffer, buffers.RecurrentRolloutBuffer):
         :raises IndexError: If the rollout is already complete
         :raises MemoryError: If the step would pass `max_bytes`
         """
-        states = [as_array(pair[at]) for pair in (lstm_states.pi, lstm_states.vf) for at in (0, 1)]
+        states = [pair[at] for pair in (lstm_states.pi, lstm_states.vf) for at in (0, 1)]
         self._add_row(obs, action, reward, episode_start, value, log_prob, *states)
 
     def get(  # type: ignore[override]
@@ -143,13 +143,13 @@ class RecurrentRolloutBuffer(RolloutBuffer, buffers.RecurrentRolloutBuffer):
     def _get_samples(  # type: ignore[override]
         self, batch_inds: Array, env_change: Array, env: VecNormalize | None = None
     ) -> Any:
-        with self._store.guard.lock:
+        with self._store.lock:
             is_start = np.logical_or(self.episode_starts[batch_inds], env_change[batch_inds])
             is_start[0] = True
             self.seq_start_indices = starts = np.flatnonzero(is_start)
             places, is_real = _sequences(starts, len(batch_inds))
             observed, small = self._take(_PADDED, batch_inds[places])
-            # Reference 0 is an observation of zeros, so padding comes before decoding.
+            # A compressed reference of 0 decodes to zeros, so this pads both kinds of column.
             for column in (*observed, *small):
                 stored_array(column)[~is_real] = 0
             firsts = self._store.take([getattr(self, s) for s in _STATES], (batch_inds[starts],))
