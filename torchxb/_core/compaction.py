@@ -45,6 +45,7 @@ class Compaction:
     def __init__(self, pages: Pages, kernels: HostKernels, columns: list[Refs], after: int) -> None:
         """`columns` hold every reference to `pages`. The copies go to the page after `after`."""
         self._pages, self._kernels, self._columns = pages, kernels, columns
+        self.head = after
         refs = np.concatenate([column.ravel() for column in columns])
         self._order = np.argsort(refs, kind="stable")  # oldest first, so the pages die in order
         self._refs = refs[self._order]

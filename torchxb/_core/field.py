@@ -312,7 +312,7 @@ class Field(FieldReader):
         """Follows the commit. If it is cut short, the encoder only starts its streams afresh."""
         encoder, self._encoder = self._encoder, None
         if encoder is not None:
-            encoder.relocate(compaction.copies, compaction.end)
+            encoder.relocate(compaction.copies, compaction.head, compaction.end)
         self._encoder, held = encoder, self.pages.held_bytes
         self.drop_dead_pages()
         if held > 2 * SLACK_BYTES:
