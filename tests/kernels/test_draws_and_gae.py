@@ -62,3 +62,10 @@ def test_gae_takes_the_native_path(monkeypatch):
     buffer = RolloutBuffer(2, spaces.Box(0, 1, (2,)), spaces.Discrete(2), "cpu", gamma=0.5)
     buffer.compute_returns_and_advantage(torch.tensor([[8.0]]), np.array([False]))
     assert buffer.returns.tolist() == [[2.0], [4.0]]
+
+
+@pytest.mark.parametrize(("value", "fits"), [(1e300, False), (-1e39, False), (np.inf, True)])
+def test_the_native_write_declines_a_double_that_overflows_a_float(value, fits):
+    column = np.zeros((3, 2), np.float32)
+    assert native.put([column], [np.array([1.0, value])], 1, 0, ()) is fits
+    assert column[1].tolist() == ([1, value] if fits else [0, 0])

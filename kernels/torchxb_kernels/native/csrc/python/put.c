@@ -5,6 +5,9 @@
  * and no signal handler or other thread can then see a row half written. */
 #include "python/put.h"
 
+#include <float.h>
+#include <math.h>
+
 typedef enum { COPY, FROM_BOOL, FROM_DOUBLE, FROM_FLAG_LIST, FROM_INT_LIST } Conversion;
 
 typedef struct {
@@ -52,6 +55,13 @@ static int has_shape(const NdArray *source, const NdArray *column, const Rows *r
     return 1;
 }
 
+/* Whether a finite double would become an infinite float. */
+static int overflows_float(const double *values, size_t count) {
+    int overflows = 0;
+    for (size_t i = 0; i < count; i++) overflows |= fabs(values[i]) > FLT_MAX && fabs(values[i]) <= DBL_MAX;
+    return overflows;
+}
+
 static int plan_write(PyObject *array, const Rows *rows, PyObject *value, int any_shape, Write *write) {
     const int usual = ARRAY_CONTIGUOUS | ARRAY_ALIGNED;
     const NdArray *column = as_array(array, usual | ARRAY_WRITABLE), *source = as_array(value, usual);
@@ -69,7 +79,7 @@ static int plan_write(PyObject *array, const Rows *rows, PyObject *value, int an
     else if (is_type(column, 'f', 4) && is_type(source, 'b', 1)) write->conversion = FROM_BOOL;
     else if (is_type(column, 'f', 4) && is_type(source, 'f', 8)) write->conversion = FROM_DOUBLE;
     else return 0;
-    return 1;
+    return write->conversion != FROM_DOUBLE || !overflows_float(write->from, write->count);
 }
 
 static void perform(const Write *write) {
