@@ -138,8 +138,12 @@ class Encoder(Protocol):
     def forget_before(self, floor: int) -> None:
         """Never again refers to an offset before `floor`, since those pages are about to go."""
 
-    def relocate(self, copies: Refs, head: int) -> None:
-        """Follows a compaction that ended at `head` and made these `Moved.copies`."""
+    def relocate(self, copies: Refs, head: int, end: int) -> None:
+        """Goes on at `end`, after bytes that something else is about to append at `head`.
+
+        A stream whose records are all among these sorted `Moved.copies` links to the copies from
+        now on. The other streams keep their links.
+        """
 
 
 class HostKernels(Protocol):

@@ -59,9 +59,9 @@ class Encoder:
         if self._handle is not None:
             _native.forget_before(self._handle, floor)
 
-    def relocate(self, copies: Refs, head: int) -> None:
+    def relocate(self, copies: Refs, head: int, end: int) -> None:
         if self._handle is not None:
-            _native.relocate(self._handle, copies, head)
+            _native.relocate(self._handle, copies, head, end)
 
     def _in_working_order(self, arrays: list[Array]) -> list[Array]:
         if self._copied_in_a_row >= _COPIES_BEFORE_CHANGING_ORDER:

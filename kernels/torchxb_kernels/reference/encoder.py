@@ -27,15 +27,14 @@ class _Stream:
         needs = [link.needs for link in (*self.links, self.newest_link, self.history.key_link)]
         return min(filter(None, [self.stack_at, self.copy_needs, *needs]), default=0)
 
-    def follow(self, copies: dict[int, Link]) -> bool:
-        """Points every offset at its copy, or returns False if one has none."""
+    def follow(self, copies: dict[int, Link]) -> None:
+        """Points every offset at its copy, unless one has none."""
         links = self.history.key_link, self.newest_link, *self.links
         offsets = self.stack_at, *(link.at for link in links)
         if not all(at in copies for at in offsets):
-            return False
+            return
         stack, self.history.key_link, self.newest_link, *self.links = (copies[at] for at in offsets)
         self.stack_at, self.copy_needs = stack
-        return True
 
 
 class Encoder:
@@ -75,12 +74,15 @@ class Encoder:
         self._streams = {n: s for n, s in self._streams.items() if s.oldest() >= floor}
         self._frames.forget_roots_before(floor)
 
-    def relocate(self, copies: Refs, head: int) -> None:
+    def relocate(self, copies: Refs, head: int, end: int) -> None:
+        if head != self._committed_end:
+            self._streams.clear()
+            self._frames.forget_roots_before(math.inf)
         self._committed_end = 0  # stays so if this is cut short
         links = {0: NO_LINK} | {origin: Link(at, needs) for origin, at, needs in copies.tolist()}
-        self._streams = {n: s for n, s in self._streams.items() if s.follow(links)}
-        self._frames.forget_roots_before(math.inf)
-        self._committed_end = head
+        for stream in self._streams.values() if len(copies) else ():
+            stream.follow(links)
+        self._committed_end = end
 
     def _resume(self, key: StoredKey) -> None:
         history = self._histories[key.stream]

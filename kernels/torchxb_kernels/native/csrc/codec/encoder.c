@@ -213,7 +213,7 @@ static int compare_origin(const void *key, const void *copy) {
 /* Points one of a stream's offsets at its copy. Returns 0 if it has none. */
 static int follow(Stream *s, uint64_t *at, uint64_t *needs, const Copied *copies, size_t count) {
     if (!*at) return 1;
-    const Copied *copy = count ? bsearch(at, copies, count, sizeof *copies, compare_origin) : NULL;
+    const Copied *copy = bsearch(at, copies, count, sizeof *copies, compare_origin);
     if (!copy) return 0;
     *at = copy->to;
     if (needs) *needs = copy->needs;
@@ -221,17 +221,17 @@ static int follow(Stream *s, uint64_t *at, uint64_t *needs, const Copied *copies
     return 1;
 }
 
-void txb_encoder_relocate(Encoder *e, const Copied *copies, size_t count, uint64_t head) {
-    for (Stream *s = e->streams; s < e->streams + e->config.streams; s++) {
-        s->oldest = head;
+void txb_encoder_relocate(Encoder *e, const Copied *copies, size_t count, uint64_t head, uint64_t end) {
+    txb_encoder_begin(e, head);
+    for (size_t i = 0; count && i < e->config.streams; i++) {
+        Stream moved = e->streams[i], *s = &moved;
+        s->oldest = end;
         int is_live = follow(s, &s->stack_at, NULL, copies, count) &&
                       follow(s, &s->history.key_link.at, &s->history.key_link.needs, copies, count) &&
                       follow(s, &s->newest_link.at, &s->newest_link.needs, copies, count);
         for (size_t f = 0; is_live && s->stack_at && f < e->config.split.frames; f++)
             is_live = follow(s, &s->links[f].at, &s->links[f].needs, copies, count);
-        if (!is_live) forget(s);
+        if (is_live) e->streams[i] = moved;
     }
-    txb_forget_roots_before(&e->frames, UINT64_MAX);
-    e->block.start = head;
-    e->block.size = 0;
+    e->block.start = end;
 }

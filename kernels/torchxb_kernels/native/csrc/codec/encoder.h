@@ -54,7 +54,7 @@ int64_t txb_encoder_add(Encoder *encoder, size_t stream, const uint8_t *observat
 /* Drops what the encoder remembers of the offsets before `floor`, whose pages are about to go. */
 void txb_encoder_forget_before(Encoder *encoder, uint64_t floor);
 
-/* Follows a compaction that ended at `head`. `copies` are sorted by where they came from. */
-void txb_encoder_relocate(Encoder *encoder, const Copied *copies, size_t count, uint64_t head);
+/* See `Encoder.relocate` in interface.py. `copies` are sorted by where they came from. */
+void txb_encoder_relocate(Encoder *encoder, const Copied *copies, size_t count, uint64_t head, uint64_t end);
 
 #endif

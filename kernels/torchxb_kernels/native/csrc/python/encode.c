@@ -166,12 +166,12 @@ static PyObject *forget_before(PyObject *module, PyObject *args) {
 
 static PyObject *relocate(PyObject *module, PyObject *args) {
     PyObject *encoder, *array;
-    unsigned long long head;
-    if (!PyArg_ParseTuple(args, "OOK", &encoder, &array, &head)) return NULL;
+    unsigned long long head, end;
+    if (!PyArg_ParseTuple(args, "OOKK", &encoder, &array, &head, &end)) return NULL;
     Handle *handle = PyCapsule_GetPointer(encoder, CAPSULE);
     const NdArray *copies = handle ? txb_int64_array(array) : NULL;
     if (!copies) return NULL;
-    txb_encoder_relocate(handle->encoder, (const Copied *)copies->data, elements_from(copies, 0) / 3, head);
+    txb_encoder_relocate(handle->encoder, (const Copied *)copies->data, elements_from(copies, 0) / 3, head, end);
     Py_RETURN_NONE;
 }
 
