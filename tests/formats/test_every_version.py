@@ -11,7 +11,7 @@ from items import assert_same_items, pick
 from oracle import assert_same_bits, assert_same_contents, assert_same_draws
 from samples import HERE, MAKERS, WithCosts, items, named_streams, pictures, replay, storage
 from stored import chains
-from torchxb import TensorBuffer
+from torchxb import TensorBuffer, sb3
 from torchxb._io.archive import FORMAT_VERSION
 from torchxb_kernels.format import Kind
 from twins import epoch
@@ -19,7 +19,7 @@ from twins import epoch
 ray, new_buffer = shards.ray, shards.new_buffer
 
 
-@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+@pytest.fixture(params=range(1, FORMAT_VERSION))
 def folder(request):
     return HERE / str(request.param)
 
@@ -110,8 +110,7 @@ def test_a_torchrl_storage(folder):
 def test_a_subclass(folder):
     new = replay(WithCosts)
     if folder.name == "1":
-        with pytest.warns(RuntimeWarning, match="The file has no 'costs'"):
-            old = WithCosts.load(folder / "replay.zip")
+        old = WithCosts.from_sb3(sb3.ReplayBuffer.load(folder / "replay.zip"))
     else:
         old = WithCosts.load(folder / "subclass.zip")
         assert_same_bits(old.costs, new.costs)

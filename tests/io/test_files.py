@@ -275,7 +275,7 @@ def with_array(**entry):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (with_manifest('{"torchxb": 3}'), "newer format 3.*upgrade torchxb"),
+        (with_manifest('{"torchxb": 99}'), "newer format 99.*upgrade torchxb"),
         (with_manifest(" " * 30 * MB), "manifest takes 30.0 MB"),
         (with_array(shape=[1 << 40]), "do not fit its shape"),
         (with_array(dtype="|O"), "impossible dtype"),
@@ -352,7 +352,7 @@ def test_an_lz4_match_at_distance_zero_is_refused(backend, path):
 def test_a_file_describes_itself(path):
     filled(codec="zstd").save(path)
     saved = inspect_file(path)
-    assert (saved.kind, saved.format, saved.stats.items) == ("TensorBuffer", 2, 31)
+    assert (saved.kind, saved.format, saved.stats.items) == ("TensorBuffer", 3, 31)
     assert saved.fields["obs"][:4] == ((4, 20, 20), "uint8", "zstd", 31 * 1600)
     assert saved.fields["id"] == ((), "int64", "plain", 31 * 8, 31 * 8)
     assert sum(field.held_bytes for field in saved.fields.values()) == saved.stats.held_bytes

@@ -20,7 +20,7 @@ from oracle import assert_same_bits
 from saved import members_of, rebuild
 from torchxb import FormatError, PrioritizedSampler, TensorBuffer, sb3
 from torchxb._core.field import Field
-from torchxb._io import zip_file
+from torchxb._io import members as zip_members
 
 ITEMS = 3000
 FORMATS = Path(__file__).parents[1] / "formats"
@@ -116,7 +116,7 @@ def test_it_can_be_saved_over_its_own_file(path):
 
 
 def test_new_files_align_every_member(path):
-    with zip_file.Reader(path.open("rb", buffering=0)) as file:
+    with zip_members.Reader(path.open("rb", buffering=0)) as file:
         assert {member.start % 64 for member in file.members("manifest.json").values()} == {0}
     with zipfile.ZipFile(path) as archive:
         assert archive.testzip() is None
@@ -137,7 +137,7 @@ def test_files_of_every_version(version):
 
 def test_a_flipped_bit_anywhere_is_refused(path):
     whole = path.read_bytes()
-    with zip_file.Reader(path.open("rb", buffering=0)) as file:
+    with zip_members.Reader(path.open("rb", buffering=0)) as file:
         members = file.members("manifest.json").values()
     for at in [m.start + offset for m in members for offset in (-1, 0, m.size - 1)]:
         path.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
@@ -179,7 +179,7 @@ def test_multiprocessing_sends_the_path_and_checks_no_record(path, cls, monkeypa
     message = sent(buffer)
     assert len(message) < (1 << 18) + 10_000
     monkeypatch.delattr(Field, "restore")
-    monkeypatch.delattr(zip_file, "crc32")
+    monkeypatch.delattr(zip_members, "crc32")
     received = pickle.loads(message)
     assert (type(received), received.label, received.stats()) == (cls, "kept", buffer.stats())
     assert_same_items(received.sample(64), buffer.sample(64))

@@ -10,7 +10,6 @@ import sys
 import threading
 import time
 import zipfile
-from functools import partial
 
 import numpy as np
 import psutil
@@ -18,8 +17,8 @@ import pytest
 from gymnasium import spaces
 
 from oracle import assert_same_bits, assert_same_contents
-from torchxb import FormatError, PrioritizedSampler, TensorBuffer
-from torchxb._io import archive, atomic, snapshot
+from torchxb import PrioritizedSampler, TensorBuffer
+from torchxb._io import archive, atomic, frozen_rows
 from torchxb.sb3 import HerReplayBuffer, ReplayBuffer
 from toys import noise
 from twins import filled
@@ -78,60 +77,36 @@ def test_a_signal_at_any_moment_comes_out_and_leaves_one_whole_file(error, make,
     assert os.listdir(path.parent) == [path.name]
 
 
-def raise_it(error, *_):
-    raise error
-
-
 @posix
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # in finalizers
-@pytest.mark.parametrize("error", [TimeoutError, ValueError, AssertionError])
+@pytest.mark.parametrize("error", [KeyboardInterrupt, SystemExit])
 @pytest.mark.parametrize(
     "make", [lambda: PrioritizedSampler(holding(3)), lambda: filled(noise(4, 20, 20), rows=3)]
 )
-def test_a_signal_during_a_load_is_not_taken_for_damage(error, make, path):
-    def forgetful(number, frame):
-        del number, frame
-        raise raised
+def test_ctrl_c_during_a_load_is_not_taken_for_damage(error, make, path):
+    def interrupt(*_):
+        raise error
 
     saved = make()
     saved.save(path)
     saved.load(path)
     start = time.perf_counter()
     saved.load(path)
-    seconds, handler, caught = time.perf_counter() - start, signal.getsignal(signal.SIGALRM), []
+    seconds, caught = time.perf_counter() - start, []
+    handler = signal.signal(signal.SIGALRM, interrupt)
     try:
-        for at, delay in enumerate(np.random.uniform(1e-5, seconds, 300)):
-            raised = error("from the handler")
-            signal.signal(signal.SIGALRM, partial(raise_it, raised) if at % 2 else forgetful)
+        for delay in np.random.uniform(1e-5, seconds, 300):
             try:
                 signal.setitimer(signal.ITIMER_REAL, delay)
                 saved.load(path)
                 signal.setitimer(signal.ITIMER_REAL, 0)
-            except Exception as any_error:
+            except BaseException as any_error:
                 caught.append(type(any_error))
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, handler)
     assert set(caught) == {error}
-
-
-@posix
-def test_damage_is_still_damage_in_and_after_a_signal_handler(path):
-    def load_and_raise(*_):
-        with pytest.raises(FormatError):
-            TensorBuffer.load(path)
-        raise TimeoutError
-
-    archive.write(path, {"kind": "TensorBuffer", "format": 2})
-    handler = signal.signal(signal.SIGALRM, load_and_raise)
-    try:
-        signal.raise_signal(signal.SIGALRM)
-    except TimeoutError:
-        with pytest.raises(FormatError):
-            TensorBuffer.load(path)
-    finally:
-        signal.signal(signal.SIGALRM, handler)
 
 
 KILLED = """
@@ -144,15 +119,15 @@ runpy.run_path(sys.argv[1])["replace_file"](sys.argv[2], write)
 
 
 @posix
-@pytest.mark.parametrize("killed", ["buffer", "an earlier checkpoint"])
-def test_a_later_save_removes_what_killed_ones_left(killed, path):
+@pytest.mark.parametrize("name", ["buffer", "run [1]*"])
+def test_the_next_save_removes_what_killed_ones_left(name, tmp_path):
+    path = tmp_path / name
     for _ in range(2):
-        assert python(KILLED, atomic.__file__, path.with_name(killed)).returncode == -signal.SIGKILL
+        assert python(KILLED, atomic.__file__, path).returncode == -signal.SIGKILL
         assert len(os.listdir(path.parent)) == 1
-    path.with_name(".buffer.0123abcd.partial").touch()  # from an earlier release
     others = [".notes.0123abcd.partial", "buffer.partial"]
-    for name in others:
-        path.with_name(name).touch()
+    for other in others:
+        path.with_name(other).touch()
     holding(3).save(path)
     assert sorted(os.listdir(path.parent)) == sorted([path.name, *others])
 
@@ -167,6 +142,33 @@ def test_a_save_in_progress_is_not_taken_for_a_dead_one(path):
 
     atomic.replace_file(path, write)
     assert (os.listdir(path.parent), path.read_bytes()) == ([path.name], b"slow")
+
+
+@posix
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o400])
+def test_the_partial_file_is_never_more_open_than_its_target(mode, path):
+    def write(file):
+        assert os.fstat(file.fileno()).st_mode & 0o077 == 0
+
+    path.touch(mode)
+    atomic.replace_file(path, write)
+    assert path.stat().st_mode & 0o777 == mode
+
+
+@posix
+@pytest.mark.skipif(os.name == "posix" and os.geteuid() != 0, reason="it gives a file away")
+@pytest.mark.parametrize("is_member", [True, False])
+def test_a_groups_rights_go_to_no_other_group(is_member, path, monkeypatch):
+    def refuse(*_):
+        raise PermissionError
+
+    path.touch(0o640)
+    os.chown(path, -1, 4321)
+    if not is_member:
+        monkeypatch.setattr(os, "chown", refuse)
+    holding(3).save(path)
+    expected = (4321, 0o640) if is_member else (os.getegid(), 0o600)
+    assert (path.stat().st_gid, path.stat().st_mode & 0o777) == expected
 
 
 def refuse_to_replace(monkeypatch, times):
@@ -278,8 +280,8 @@ def test_a_tensor_buffer_s_save_reads_none_of_the_unused_capacity(path, monkeypa
         searched.append(array.nbytes)
         return rows_in_use(array)
 
-    buffer, searched, rows_in_use = roomy(TensorBuffer), [], snapshot._rows_in_use
-    monkeypatch.setattr(snapshot, "_rows_in_use", counting)
+    buffer, searched, rows_in_use = roomy(TensorBuffer), [], frozen_rows.rows_in_use
+    monkeypatch.setattr(frozen_rows, "rows_in_use", counting)
     buffer.save(path)
     pickle.dumps(buffer)
     assert 0 < sum(searched) < 3_000_000  # The columns take 120 MB and more.

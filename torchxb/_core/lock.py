@@ -12,10 +12,10 @@ there, so it holds a lock that a fork waits for.
 import os
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from itertools import starmap
-from operator import call, setitem
+from functools import partial
+from operator import setitem
 from typing import Any, NoReturn
 
 import numpy as np
@@ -23,7 +23,7 @@ import numpy as np
 from torchxb_kernels.interface import Assignment
 
 _commits = threading.RLock()
-_ACQUIRE, _RELEASE = (_commits.acquire,), (_commits.release,)
+_ACQUIRE, _RELEASE = partial(_commits.acquire), partial(_commits.release)
 
 
 def commit(assignments: Iterable[Assignment], first: tuple[Any, ...] = (bool,)) -> Any:
@@ -31,20 +31,20 @@ def commit(assignments: Iterable[Assignment], first: tuple[Any, ...] = (bool,)) 
 
     Returns that call's result. See Note [One commit].
     """
-    calls = [_ACQUIRE, first]
+    calls: list[partial[Any]] = [_ACQUIRE, partial(first[0], *first[1:])]
     for target, key, value in assignments:
         if type(key) is str:
-            calls.append((setattr, target, key, value))
+            calls.append(partial(setattr, target, key, value))
         elif type(key) is list or type(value) is list or type(value) is tuple:
             # NumPy runs signal handlers while it reads a sequence, so it must meet only arrays.
             key = np.array(key, np.int64) if type(key) is list else key
             value = np.asarray(value, target.dtype) if type(target) is np.ndarray else value
-            calls.append((setitem, target, key, value))
+            calls.append(partial(setitem, target, key, value))
         else:
-            calls.append((setitem, target, key, value))
+            calls.append(partial(setitem, target, key, value))
     calls.append(_RELEASE)
     try:
-        return list(starmap(call, calls))[1]
+        return list(map(partial.__call__, calls))[1]
     except BaseException:
         with suppress(RuntimeError):  # It is still held only if one of the calls failed.
             _commits.release()
@@ -52,14 +52,51 @@ def commit(assignments: Iterable[Assignment], first: tuple[Any, ...] = (bool,)) 
 
 
 class Guard:
-    """Holds a lock that is made anew in a forked child, where the thread that held it is gone."""
+    """A store's lock, and what must run under it before the store's columns are used.
+
+    The lock is made anew in a forked child, where the thread that held it is gone.
+    """
 
     def __init__(self, sharer: Any = None) -> None:
         """`sharer` keeps the lock in an attribute `lock` of its own, which is renewed too."""
         self.lock = threading.RLock()
         self.sharer = sharer and weakref.ref(sharer)
         self.has_pinned_pages = False
+        # Each is given the columns and the rows to be written. A running save keeps the old ones.
+        self.before_write: tuple[Callable[[list[Any], Any], None], ...] = ()
+        # Each is given the columns and the index to be read, or None for all their rows.
+        self.before_read: tuple[Callable[[list[Any], Any], None], ...] = ()
+        self._check: Callable[[], None] | None = None
         _guards.add(weakref.ref(self, _guards.discard))
+
+    def check_on_entry(self, check: Callable[[], None]) -> None:
+        """From now on, taking the lock calls `check` first. Nobody may hold the lock yet."""
+        self._check = check
+        self.renew_lock()
+
+    def renew_lock(self, lock: Any = None) -> None:
+        lock = lock or threading.RLock()
+        if self._check is not None:
+            lock = _CheckedLock(lock, self._check)
+        self.lock = lock
+        if sharer := self.sharer and self.sharer():
+            sharer.lock = self.lock
+
+
+class _CheckedLock:
+    """Hands `with` the lock's own methods, so that no Ctrl-C can land between it and them."""
+
+    def __init__(self, lock: Any, check: Callable[[], None]) -> None:
+        self._lock, self._check = lock, check
+
+    @property
+    def __enter__(self) -> Any:
+        self._check()
+        return self._lock.__enter__
+
+    @property
+    def __exit__(self) -> Any:
+        return self._lock.__exit__
 
 
 class _Refusal:
@@ -81,10 +118,7 @@ _guards: set[weakref.ref[Guard]] = set()
 
 def _renew_locks() -> None:
     for guard in filter(None, [reference() for reference in list(_guards)]):
-        lock: Any = _Refusal() if guard.has_pinned_pages else threading.RLock()
-        guard.lock = lock
-        if sharer := guard.sharer and guard.sharer():
-            sharer.lock = lock
+        guard.renew_lock(_Refusal() if guard.has_pinned_pages else None)
 
 
 if hasattr(os, "register_at_fork"):

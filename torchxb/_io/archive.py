@@ -4,34 +4,34 @@ Arrays go from their own memory to the file and back with no copy in between. A 
 every size is compared with the file's own before anything is allocated for it.
 """
 
-import inspect
 import io
 import json
 import math
 import os
-import signal
-import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from traceback import walk_tb
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from torchxb._core.errors import FormatError
 from torchxb._core.stats import format_bytes
-from torchxb._io import zip_file
 from torchxb._io.atomic import FilePath, replace_file
 from torchxb._io.mapped import MappedFile
+from torchxb._io.members import Member, Reader, write_members
 from torchxb_kernels.interface import Array
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _MANIFEST = "manifest.json"
 _MAX_MANIFEST_BYTES = 1 << 21  # Once parsed, JSON can take thirty times its size.
 _CHUNK_BYTES = 1 << 18  # Small enough to stay in the cache between the copy and the checksum.
 _MIN_PIECE_BYTES = 256
 _DTYPES = {np.dtype(code).newbyteorder("<").str for code in "?bhiqBHIQefdFD"}
+_SIGNS_OF_DAMAGE = (
+    *(ArithmeticError, AssertionError, AttributeError, LookupError),
+    *(RecursionError, TypeError, ValueError),
+)
 
 
 class Padded(NamedTuple):
@@ -45,12 +45,34 @@ class Padded(NamedTuple):
     rows: int
 
 
+class Streamed(NamedTuple):
+    """An array that is made a part at a time, while it is written."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    parts: Iterable[Array]
+    length: int | None = None  # With this it is read back as a `Padded` of that length.
+    piece: int | None = None  # With this it is read back as a list of byte arrays of that size.
+
+
+class Deferred(NamedTuple):
+    """A part of a tree that takes long to work out, and so is left until the lock is released."""
+
+    for_file: Callable[[], Any]
+    in_memory: Callable[[], Any]
+
+
 def write(path: FilePath, tree: dict[str, Any]) -> None:
-    """Replaces `path` in one step, or raises and leaves it as it was.
+    """Replaces `path` in one step, or raises and leaves it as it was."""
+    replace_file(path, lambda file: write_to(file, tree))
+
+
+def write_to(file: IO[bytes], tree: dict[str, Any]) -> None:
+    """Writes to an empty file that can also be read, such as an `io.BytesIO`.
 
     A list of byte arrays, all of one length but for a shorter last one, is stored as one array.
     """
-    arrays: list[tuple[dict[str, Any], list[Array]]] = []
+    arrays: list[tuple[dict[str, Any], Iterable[Array]]] = []
     content = _without_arrays(tree, [], arrays)
     manifest = {"torchxb": FORMAT_VERSION, "content": content, "arrays": [a for a, _ in arrays]}
     text = json.dumps(manifest, allow_nan=False).encode()
@@ -62,23 +84,23 @@ def write(path: FilePath, tree: dict[str, Any]) -> None:
         for number, (_, parts) in enumerate(arrays):
             yield f"arrays/{number}", _chunks(map(np.ascontiguousarray, parts))
 
-    replace_file(path, lambda file: zip_file.write(file, members()))
+    write_members(file, members())
 
 
-def read(path: FilePath, mmap: bool = False) -> dict[str, Any]:
+def read(source: FilePath | io.BytesIO, mmap: bool = False) -> dict[str, Any]:
     """The tree that `write` was given. Raises FormatError unless all of the file is as written.
 
     With `mmap`, lists of byte arrays are read-only views of the file, and padded arrays are mapped
     so that writes to them stay in memory.
     """
-    path = os.path.expanduser(path)
-    with zip_file.Reader(io.FileIO(path)) as file, refusing_damage():
+    raw: Any = source if isinstance(source, io.BytesIO) else io.FileIO(os.path.expanduser(source))
+    with Reader(raw) as file, refusing_damage():
         members = file.members(required=_MANIFEST)
         manifest = _read_manifest(file, members[_MANIFEST])
         file.check_seal(members.values())
         if len(members) != len(manifest["arrays"]) + 1:
             raise ValueError("the manifest and the archive list different arrays")
-        mapped = MappedFile.of(file.fileno(), path) if mmap else None
+        mapped = MappedFile.of(file.fileno(), file.name) if mmap else None
         tree = dict(manifest["content"])
         stated_lengths = [value for value in tree.values() if type(value) is int]
         for number, entry in enumerate(manifest["arrays"]):
@@ -111,68 +133,43 @@ def check_version(version: Any) -> None:
 def refusing_damage(subject: str = "the saved buffer is") -> Iterator[None]:
     """Turns the errors that impossible contents cause into FormatError.
 
-    People delete a file that raises FormatError. So MemoryError is not one of them, nor is
-    anything that a signal handler raised, even if other code has since wrapped it.
+    People delete a file that raises FormatError, so MemoryError and OSError are not among them.
     """
-    earlier = sys.exception()
     try:
         yield
+    except FormatError:
+        raise
     except _SIGNS_OF_DAMAGE as error:
-        link: BaseException | None = error
-        while link is not None and link is not earlier:
-            if _is_from_signal_handler(link):
-                raise link from link.__cause__
-            link = link.__context__
-        if isinstance(error, FormatError):
-            raise
         fault = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise FormatError(f"{subject} damaged: {fault}") from error
 
 
-_SIGNS_OF_DAMAGE = (
-    *(ArithmeticError, AssertionError, AttributeError, LookupError),
-    *(RecursionError, TypeError, ValueError),
-)
-
-
-def _is_from_signal_handler(error: BaseException) -> bool:
-    """Whether the traceback passes through a handler.
-
-    One that is a plain function or method, and still installed, is known by its code. Any other is
-    known by its arguments: Python passes a handler the frame that it interrupts.
-    """
-    installed = [getattr(signal.getsignal(n), "__code__", None) for n in signal.valid_signals()]
-    for frame, _ in walk_tb(error.__traceback__):
-        given = inspect.getargvalues(frame)
-        named, rest = map(given.locals.get, given.args), given.locals.get(given.varargs or "")
-        arguments = [*named, *(rest if type(rest) is tuple else ())]
-        has_caller = frame.f_back and any(argument is frame.f_back for argument in arguments)
-        if has_caller or frame.f_code in installed:
-            return True
-    return False
-
-
 def _without_arrays(node: Any, at: list[Any], arrays: list[Any]) -> Any:
     """Copies `node` with None for each array, and appends its entry and parts to `arrays`."""
-    parts = [node]
-    more: dict[str, Any] = {}
+    if isinstance(node, Deferred):
+        return _without_arrays(node.for_file(), at, arrays)
     if isinstance(node, Padded):
-        parts, more = [node.array[: max(node.rows, 1)]], {"length": len(node.array)}
+        rows = node.array[: max(node.rows, 1)]
+        node = Streamed(rows.dtype, rows.shape, [rows], length=len(node.array))
+    elif isinstance(node, np.ndarray):
+        node = Streamed(node.dtype, node.shape, [node])
     elif isinstance(node, list) and node and isinstance(node[0], np.ndarray):
-        parts = node
-        more = {"shape": [sum(map(len, node))], "piece": max(len(node[0]), _MIN_PIECE_BYTES)}
-    elif isinstance(node, dict):
+        piece = max(len(node[0]), _MIN_PIECE_BYTES)
+        node = Streamed(node[0].dtype, (sum(map(len, node)),), node, piece=piece)
+    if isinstance(node, Streamed):
+        if not is_storable(node.dtype):
+            raise TypeError(f"cannot save {'/'.join(map(str, at))}: its dtype is {node.dtype}")
+        entry = {"at": at, "dtype": node.dtype.str, "shape": node.shape}
+        optional = {"length": node.length, "piece": node.piece}
+        arrays.append((entry | {k: v for k, v in optional.items() if v is not None}, node.parts))
+        return None
+    if isinstance(node, dict):
         if not all(isinstance(key, str) for key in node):
             raise TypeError(f"only string keys can be saved, not {list(node)}")
         return {key: _without_arrays(value, [*at, key], arrays) for key, value in node.items()}
-    elif isinstance(node, (list, tuple)):
+    if isinstance(node, (list, tuple)):
         return [_without_arrays(value, [*at, index], arrays) for index, value in enumerate(node)]
-    elif not isinstance(node, np.ndarray):
-        return node.item() if isinstance(node, np.generic) else node
-    if not is_storable(parts[0].dtype):
-        raise TypeError(f"cannot save {'/'.join(map(str, at))}: its dtype is {parts[0].dtype}")
-    arrays.append(({"at": at, "dtype": parts[0].dtype.str, "shape": parts[0].shape} | more, parts))
-    return None
+    return node.item() if isinstance(node, np.generic) else node
 
 
 def _chunks(parts: Iterable[Array]) -> Iterator[memoryview]:
@@ -182,7 +179,7 @@ def _chunks(parts: Iterable[Array]) -> Iterator[memoryview]:
             yield data[at : at + _CHUNK_BYTES]
 
 
-def _read_manifest(file: zip_file.Reader, member: zip_file.Member) -> dict[str, Any]:
+def _read_manifest(file: Reader, member: Member) -> dict[str, Any]:
     if member.size > _MAX_MANIFEST_BYTES:
         raise ValueError(f"its manifest takes {format_bytes(member.size)}, which is too large")
     text = bytearray(member.size)
@@ -193,9 +190,9 @@ def _read_manifest(file: zip_file.Reader, member: zip_file.Member) -> dict[str, 
 
 
 def _read_array(
-    file: zip_file.Reader,
+    file: Reader,
     mapped: MappedFile | None,
-    member: zip_file.Member,
+    member: Member,
     entry: dict[str, Any],
     stated_lengths: list[int],
 ) -> Any:

@@ -3,13 +3,21 @@
 docs/format.md has the keys.
 """
 
+import io
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchxb._core.array import Column, CompressedArray, by_stored_field, stored_array, stored_field
+from torchxb._core.array import (
+    Column,
+    CompressedArray,
+    by_stored_field,
+    reader_of,
+    refs_of,
+    stored_array,
+)
 from torchxb._core.backends import BackendUnavailableError
 from torchxb._core.disk import bytes_in_file
 from torchxb._core.errors import FormatError, warn_once
@@ -18,16 +26,25 @@ from torchxb._core.field_reader import FieldSpec
 from torchxb._core.options import Options
 from torchxb._core.pages import Geometry
 from torchxb._io import mapped
-from torchxb._io.archive import FORMAT_VERSION, Padded, check_version, read, refusing_damage
+from torchxb._io.archive import (
+    FORMAT_VERSION,
+    Deferred,
+    Padded,
+    Streamed,
+    check_version,
+    read,
+    refusing_damage,
+)
 from torchxb._io.atomic import FilePath
+from torchxb._io.frozen_pages import FrozenPages
+from torchxb._io.frozen_rows import FrozenRows, rows_in_use
 from torchxb._store.store import Store
-from torchxb_kernels.interface import Array
+from torchxb_kernels.interface import Array, Refs
 
 MAX_STREAMS = 1 << 20
 _MAX_AXES = 64  # NumPy's limit, and the C extension's. A column has one more than its items.
 _MAX_OFFSET = 1 << 62
-_SPARE_TABLE_ROWS = 1 << 20  # Gaps between page numbers make the page table larger: by this much.
-_SCAN_BYTES = 1 << 20
+_LEAST_TABLE_ROWS = 1 << 20  # Any file may ask for a page table of this size.
 
 
 class _Checked(NamedTuple):
@@ -36,26 +53,56 @@ class _Checked(NamedTuple):
     counts: Array
 
 
-def dump(
-    store: Store, columns: Mapping[Any, Column], for_file: bool = False, end: int | None = None
-) -> dict[str, Any]:
-    """A snapshot that later writes do not change.
+def capture(store: Store, columns: Mapping[Any, Column], end: int | None = None) -> dict[str, Any]:
+    """The store as it is now, whatever is written to it later. It is quick, and needs the lock.
 
-    `for_file` copies nothing instead, so the state must be written before the lock is released.
-    `end` is a row from which nothing can have been written, and spares a search of the rest.
+    The slow part is done by `archive.write` or `in_memory`, which need no lock. Either can be
+    given the state once. The rows from `end` on are known to be zeros, and are not searched.
     """
-    labels: dict[Field, str] = {}
-    for field in by_stored_field(list(columns.values())):
+    names = list(columns)
+    fields: dict[str, Any] = {}
+    described: dict[Any, Any] = {}
+    for field, members in by_stored_field(list(columns.values())).items():
         label = str(field.spec.name)
-        while label in labels.values():  # A column from another buffer can repeat a name.
+        while label in fields:  # A column from another buffer can repeat a name.
             label += "'"
-        labels[field] = label
+        refs = {names[c]: stored_array(columns[names[c]]) for c in members}
+        if (by_path := _field_by_path(field)) is not None:
+            fields[label] = by_path
+            described |= {name: _column_by_path(label, refs[name], end) for name in refs}
+            continue
+        copies = {name: _copy_in_use(refs[name][:end]) for name in refs}
+        fields[label] = _captured_field(field, list(copies.values()))
+        described |= {name: _copied_column(label, copies[name], len(refs[name])) for name in refs}
+    for name, column in columns.items():
+        if isinstance(column, CompressedArray):
+            continue
+        if mapped.is_sending.get():
+            described[name] = _column_by_path(None, column, end)
+        else:
+            described[name] = _frozen_column(FrozenRows(column, end, store.guard))
     return {
         "format": FORMAT_VERSION,
         "options": store.options.saved(),
-        "fields": {label: _dump_field(field) for field, label in labels.items()},
-        "columns": {name: _dump_column(c, labels, for_file, end) for name, c in columns.items()},
+        "fields": fields,  # These come first, since finishing one may renumber its references.
+        "columns": {name: described[name] for name in columns},
     }
+
+
+def in_memory(state: dict[str, Any]) -> dict[str, Any]:
+    """Finishes what `capture` began, as plain types and arrays for a pickle."""
+    return state | {
+        key: {n: p.in_memory() if isinstance(p, Deferred) else p for n, p in state[key].items()}
+        for key in ("fields", "columns")
+    }
+
+
+def dump(
+    store: Store, columns: Mapping[Any, Column], for_file: bool = False, end: int | None = None
+) -> dict[str, Any]:
+    """`capture`, and then `in_memory` unless the state is for a file."""
+    state = capture(store, columns, end)
+    return state if for_file else in_memory(state)
 
 
 def load(
@@ -63,11 +110,13 @@ def load(
 ) -> tuple[Store, dict[Any, Column]]:
     """Uses the arrays of `state` in place. Raises FormatError unless every item can be decoded.
 
-    `options` take the place of the saved ones.
+    `options` take the place of the saved ones, except for the codec, which the records are in.
     """
     with refusing_damage():
         check_version(state.get("format"))
-        store = _store_for(options or Options.from_saved(state["options"]), in_epochs)
+        saved_options = Options.from_saved(state["options"])
+        options = replace(options or saved_options, codec=saved_options.codec)
+        store = _store_for(options, in_epochs)
         saved = state["columns"]
         arrays = {name: _load_array(saved[name]) for name in saved}
         columns: dict[Any, Column] = {name: arrays[name].array for name in saved}
@@ -78,12 +127,19 @@ def load(
             names = sharers[label]
             field = _load_field(store, field_state, [arrays[name] for name in names])
             columns |= {name: CompressedArray(field, arrays[name].array) for name in names}
+    if options.directory is not None:
+        store.move_to_directory(str(options.directory))
     store.has_mapped_columns = any(bytes_in_file(array) for array, _ in arrays.values())
     return store, columns
 
 
-def read_file(path: FilePath, kind: str, mmap: bool = False) -> dict[str, Any]:
-    state = read(path, mmap)
+def read_file(
+    source: FilePath | io.BytesIO, kind: str, mmap: bool = False, verify: bool = True
+) -> dict[str, Any]:
+    """The state in a file, for `load`. Raises FormatError unless it is of this kind."""
+    if not (verify or mmap):
+        raise ValueError("verify=False needs mmap=True: otherwise the whole file is read anyway")
+    state = read(source, mmap)
     if state.get("kind") != kind:
         raise FormatError(
             f"the file holds a {kind_of(state)}, not a {kind}: load it with that class"
@@ -115,8 +171,8 @@ def check_columns(
         column = loaded[name]
         fits = column.shape[: len(rows)] == rows and item in (None, column.shape[len(rows) :])
         if isinstance(column, CompressedArray):
-            spec = column._field.spec
-            fits &= (column._refs.shape, spec.name, spec.streams) == (rows, field, streams)
+            spec = reader_of(column).spec
+            fits &= (refs_of(column).shape, spec.name, spec.streams) == (rows, field, streams)
         if not fits or (dtype is not None and dtype != column.dtype):
             raise ValueError(
                 f"the column {name!r}, of shape {column.shape}, does not fit the buffer"
@@ -135,24 +191,46 @@ def _store_for(options: Options, in_epochs: bool) -> Store:
         return Store(replace(options, backend="auto"), None, in_epochs)
 
 
-def _dump_field(field: Field) -> dict[str, Any]:
-    spec, state = field.spec, field.pages.state()
-    numbers = np.array(sorted(state["pages"]), np.int64)
-    pages = [state["pages"][number] for number in numbers.tolist()]
-    described = {
+def _description(field: Field) -> dict[str, Any]:
+    spec = field.spec
+    return {
         "name": str(spec.name),  # A Dict space's key need not be a string.
         "shape": spec.shape,
         "dtype": spec.dtype.str,
         "capacity": spec.capacity,
         "streams": spec.streams,
-        **field.pages.geometry._asdict(),
-        "head": state["head"],
-        "numbers": numbers,
-        "pages": pages,
+        **field.geometry._asdict(),
     }
-    if mapped.is_sending.get() and (by_path := mapped.pages_by_path(pages)):
-        described |= {"pages": by_path, "checked": _Checked(field.pages.counts_by_page(numbers))}
-    return described
+
+
+def _captured_field(field: Field, columns: list[Refs]) -> Deferred:
+    description, pages = _description(field), FrozenPages(field)
+
+    def finish(for_file: bool) -> dict[str, Any]:
+        pages.find_needed([refs.reshape(-1) for refs in columns])
+        streamed = Streamed(
+            np.dtype(np.uint8), (pages.size,), pages, piece=1 << description["shift"]
+        )
+        return description | {
+            "head": pages.head,
+            "numbers": pages.numbers,
+            "pages": streamed if for_file else list(pages),
+        }
+
+    return Deferred(lambda: finish(True), lambda: finish(False))
+
+
+def _field_by_path(field: Field) -> dict[str, Any] | None:
+    """None unless the field can be sent as Note [By path] describes."""
+    if not mapped.is_sending.get():
+        return None
+    state = field.saved_pages()
+    numbers = np.array(sorted(state["pages"]), np.int64)
+    pages = mapped.pages_by_path([state["pages"][number] for number in numbers.tolist()])
+    own = {"head": state["head"], "numbers": numbers, "pages": pages}
+    return pages and _description(field) | own | {
+        "checked": _Checked(field.counts_by_page(numbers))
+    }
 
 
 def _load_field(store: Store, state: dict[str, Any], refs: list[Padded]) -> Field:
@@ -171,7 +249,7 @@ def _load_field(store: Store, state: dict[str, Any], refs: list[Padded]) -> Fiel
         and geometry.suits(spec.item_bytes)
         and len(refs) > 0
         and all(array.dtype == np.int64 and array.size == spec.capacity for array, _ in refs)
-        and _fit_in_table(state["numbers"])
+        and _fit_in_table(state["numbers"], geometry.shift)
     )
     if not is_possible:
         raise ValueError(f"the description of {name!r} is impossible")
@@ -184,42 +262,59 @@ def _load_field(store: Store, state: dict[str, Any], refs: list[Padded]) -> Fiel
     return field
 
 
-def _fit_in_table(numbers: Array) -> bool:
-    """Whether pages of these numbers all get a row of their own in a table of a sane size."""
-    rows = _SPARE_TABLE_ROWS << (len(numbers) >> 16).bit_length()
+def _fit_in_table(numbers: Array, shift: int) -> bool:
+    """Whether each page gets a row of its own, in a page table that is not far larger than they.
+
+    The widest gaps that `FrozenPages` leaves take a row for every 32 bytes of pages.
+    """
+    rows = max(_LEAST_TABLE_ROWS, 1 << (len(numbers) << shift >> 5).bit_length())
     return numbers.dtype == np.int64 and numbers.shape == np.unique(numbers % rows).shape
 
 
-def _dump_column(
-    column: Column, labels: Mapping[Field, str], for_file: bool, end: int | None
-) -> dict[str, Any]:
-    array = stored_array(column)
-    rows = _rows_in_use(array[:end])
-    state = {"field": labels[stored_field(column)] if isinstance(column, CompressedArray) else None}
-    if for_file:
-        return state | {"rows": Padded(array, rows)}
-    if mapped.is_sending.get() and (by_path := mapped.column_by_path(array, rows)):
-        return state | {"rows": mapped.Call(Padded, by_path, rows)}
-    return state | {"rows": array[:rows].copy(), "length": len(array)}
+def _copied_column(label: str | None, rows: Array, length: int) -> Deferred:
+    return Deferred(
+        lambda: {"field": label, "rows": Streamed(rows.dtype, rows.shape, [rows], length)},
+        lambda: {"field": label, "rows": rows, "length": length},
+    )
 
 
-def padded(array: Array) -> Padded:
-    """An array for a file, without its unused capacity."""
-    return Padded(array, _rows_in_use(array))
+def _frozen_column(frozen: FrozenRows) -> Deferred:
+    def for_file() -> dict[str, Any]:
+        column = frozen.column
+        shape = min(max(frozen.rows_in_use(), 1), len(column)), *column.shape[1:]
+        return {
+            "field": None,
+            "rows": Streamed(column.dtype, shape, frozen.parts(shape[0]), len(column)),
+        }
+
+    def in_memory() -> dict[str, Any]:
+        streamed, at = for_file()["rows"], 0
+        rows = np.empty(streamed.shape, streamed.dtype)
+        for part in streamed.parts:
+            rows[at : at + len(part)], at = part, at + len(part)
+        return {"field": None, "rows": rows, "length": streamed.length}
+
+    return Deferred(for_file, in_memory)
 
 
-def _rows_in_use(array: Array) -> int:
-    """Leaves out the rows of zeros at the end, which is where unused capacity is.
+def _column_by_path(label: str | None, array: Array, end: int | None) -> Any:
+    """Follows Note [By path] if the column is in a file, and otherwise copies it."""
+    rows = rows_in_use(array[:end])
+    if by_path := mapped.column_by_path(array, rows):
+        return {"field": label, "rows": mapped.Call(Padded, by_path, rows)}
+    return _copied_column(label, array[:rows].copy(), len(array))
 
-    Linux maps one shared page of zeros wherever untouched memory is read, so this takes no memory.
-    """
-    step = max(1, _SCAN_BYTES // max(array[:1].nbytes, 1))
-    for end in range(len(array) if array.size else 0, 0, -step):
-        rows = np.ascontiguousarray(array[max(end - step, 0) : end])
-        data = rows.reshape(len(rows), -1).view(np.uint8)
-        if data.max():
-            return end - int(np.flip(data.any(axis=1)).argmax())
-    return 0
+
+def padded(array: Array) -> Streamed:
+    """A copy of an array for a file, without its unused capacity. It is read back as `Padded`."""
+    rows = _copy_in_use(array)
+    return Streamed(rows.dtype, rows.shape, [rows], len(array))
+
+
+def _copy_in_use(array: Array) -> Array:
+    """Leaves out the rows of zeros at the end, but keeps one row, as a file does."""
+    rows = rows_in_use(array)
+    return array[:rows].copy() if rows else np.zeros((1, *array.shape[1:]), array.dtype)
 
 
 def _load_array(state: dict[str, Any]) -> Padded:
