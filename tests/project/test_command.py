@@ -276,3 +276,13 @@ GREY, COLOUR = sprite_frames(4, (12, 16)), sprite_frames(2, (12, 16, 3))
 )
 def test_a_sheet_shows_the_newest_frame_of_any_layout(item, frame):
     np.testing.assert_array_equal(pictures.newest_frame(item), frame)
+
+
+@pytest.mark.parametrize("line", ["--help", "--version", "bench --help", "check -h", "inspect -h"])
+def test_help_answers_without_torch(line):
+    command = [sys.executable, "-X", "importtime", "-m", "torchxb", *line.split()]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {row.rpartition("|")[2].strip() for row in result.stderr.splitlines()}
+    assert "argparse" in imported
+    assert not imported & {"torch", "numpy"}
+    assert "torchxb" in result.stdout

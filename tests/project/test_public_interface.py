@@ -15,8 +15,8 @@ MODULES += ("torchxb.torchrl",) if importlib.util.find_spec("torchrl") else ()
 
 
 def exported(module):
-    members = vars(importlib.import_module(module))
-    return [members[name] for name in members["__all__"] if callable(members[name])]
+    package = importlib.import_module(module)
+    return [member for name in package.__all__ if callable(member := getattr(package, name))]
 
 
 PUBLIC = pytest.mark.parametrize(

@@ -3,42 +3,21 @@
 import argparse
 import json
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from torchxb._cli import machine, pictures
+from torchxb._cli.comparison import Result, compare
 from torchxb._cli.info import survey
-from torchxb._cli.terminal import CommandError, count, output_path, table, times
-from torchxb._core.codecs import Codec
+from torchxb._cli.recording import record
+from torchxb._cli.terminal import CommandError, table, times
 from torchxb._core.stats import format_bytes
-
-if TYPE_CHECKING:
-    from torchxb._cli.comparison import Result
 
 _CODECS = ["auto", "none", "rle", "pixel", "lz4", "zstd", "gzip"]
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("env_id", help="such as CartPole-v1, MsPacmanNoFrameskip-v4 or module:Name-v0")
-    add("--transitions", type=count, metavar="N", help="10,000, or fewer if slow or large")
-    add("--envs", type=count, default=4, metavar="N", help="played side by side (4)")
-    add("--stack", type=count, metavar="N", help="frames an observation (4 for Atari, else 1)")
-    add("--device", type=machine.device_argument, default="cpu", help="where batches go (cpu)")
-    add("--codec", type=_codec, nargs="+", action="extend", help="such as zstd/3 (each codec)")
-    add("--backend", nargs="+", action="extend", help="tried with the first codec (each that runs)")
-    add("--batch-size", type=count, nargs="+", action="extend", metavar="N", help="(32 and 256)")
-    add("--threads", type=count, default=1, metavar="N", help="torch's, while timing (1)")
-    add("--json", type=output_path, metavar="PATH", help="also write the figures here")
-    add("--plot", type=output_path, metavar="PATH", help="also draw them, as .png, .svg or .pdf")
-
-
 def run(args: argparse.Namespace) -> None:
-    # These import SB3, which the other subcommands need not wait for.
-    from torchxb._cli.comparison import compare
-    from torchxb._cli.recording import record
-
     if args.plot:
         pictures.check(args.plot)
     codecs, sizes = args.codec or _CODECS, sorted(set(args.batch_size or [32, 256]))
@@ -67,14 +46,6 @@ def run(args: argparse.Namespace) -> None:
         pictures.draw_results(results, title, args.plot)
 
 
-def _codec(text: str) -> str:
-    try:
-        Codec(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
-    return text
-
-
 def _backends(named: list[str] | None, device: torch.device) -> list[str]:
     problems = survey(device)
     for name in named or ():
@@ -85,7 +56,7 @@ def _backends(named: list[str] | None, device: torch.device) -> list[str]:
     return named or [name for name, problem in problems.items() if not problem]
 
 
-def _table(results: list["Result"]) -> str:
+def _table(results: list[Result]) -> str:
     sb3 = results[0]
     calls = ["add", *(f"sample({size})" for size in sb3.sample_seconds)]
     rows = [["buffer", "codec", "back end", "each", "", "a million"]]

@@ -18,10 +18,6 @@ _PACKAGES = (
 )
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """This subcommand takes no arguments."""
-
-
 def run(args: argparse.Namespace) -> None:
     print(table([[name.replace("_", " "), str(fact)] for name, fact in facts().items()], 2))
     for device, description in machine.devices().items():

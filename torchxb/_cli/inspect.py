@@ -6,17 +6,10 @@ import numpy as np
 
 from torchxb._cli import pictures
 from torchxb._cli.summary import SavedFile, inspect_file
-from torchxb._cli.terminal import CommandError, count, output_path, printable, table
+from torchxb._cli.terminal import CommandError, printable, table
 from torchxb._core.errors import FormatError
 from torchxb._core.stats import format_bytes
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("file", help="written by a buffer's save()")
-    add("--sheet", type=output_path, metavar="PATH", help="draw frames, as .png, .svg or .pdf")
-    add("--field", help="the field to draw (the first that holds images)")
-    add("--frames", type=count, default=32, metavar="N", help="from oldest to newest (32)")
+from torchxb_kernels.interface import Refs
 
 
 def run(args: argparse.Namespace) -> None:
@@ -43,9 +36,13 @@ def run(args: argparse.Namespace) -> None:
     print(table(rows, text_columns=4))
     if args.sheet:
         name = _field_to_draw(saved, args.field)
-        indices = np.linspace(0, stats.items - 1, min(args.frames, stats.items)).round().astype(int)
+        indices = _evenly_spaced(stats.items, args.frames or 32)
         items = dict(zip(indices.tolist(), saved.items(name, indices), strict=True))
         pictures.draw_sheet(items, printable(name), args.sheet)
+
+
+def _evenly_spaced(count: int, most: int) -> Refs:
+    return np.linspace(0, count - 1, min(most, count)).round().astype(np.int64)
 
 
 def _field_to_draw(saved: SavedFile, wanted: str | None) -> str:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torchxb._core.array import Column, CompressedArray, stored_field
+from torchxb._core.array import Column, CompressedArray, refs_of, stored_field
 from torchxb._core.errors import FormatError
 from torchxb._core.stats import Stats
 from torchxb._io import archive, snapshot
@@ -62,7 +62,7 @@ def inspect_file(path: FilePath, device: torch.device | str = "cpu") -> SavedFil
             dtypes[leaf.name] = str(leaf.dtype).removeprefix("torch.")
     else:
         buffer = _replay_class(state)._from_file(state, device)
-        columns = {k: v for k, v in buffer._saved_columns().items() if k not in buffer._ARRAYS}
+        columns = buffer._saved_columns()
         rows, oldest = (buffer.buffer_size, buffer.n_envs), buffer.full * buffer.pos * buffer.n_envs
     stats = buffer.stats()
     fields, counted = {}, set()
@@ -71,8 +71,8 @@ def inspect_file(path: FilePath, device: torch.device | str = "cpu") -> SavedFil
         raw = held = stats.items * math.prod(shape) * column.itemsize
         codec = "plain"
         if isinstance(column, CompressedArray):
-            field, held = stored_field(column), stats.items * column._refs.itemsize
-            codec, held = field.codec.label, held + (field not in counted) * field.pages.held_bytes
+            field, held = stored_field(column), stats.items * refs_of(column).itemsize
+            codec, held = field.codec.label, held + (field not in counted) * field.held_bytes
             counted.add(field)
         fields[name] = FieldSummary(shape, dtypes.get(name, column.dtype.name), codec, raw, held)
     size = os.path.getsize(path)

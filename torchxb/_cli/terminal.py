@@ -1,4 +1,4 @@
-"""What the subcommands share: their error, the types of their arguments, and tables."""
+"""What the subcommands share: their error, the check of an output's path, and tables."""
 
 import argparse
 import os
@@ -8,16 +8,6 @@ from pathlib import Path
 
 class CommandError(Exception):
     """Something for the user to put right. It is shown as one line, with no traceback."""
-
-
-def count(text: str) -> int:
-    try:
-        number = int(text)
-    except ValueError:
-        number = 0
-    if number < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return number
 
 
 def output_path(text: str) -> Path:
