@@ -7,7 +7,7 @@ import pytest
 
 from oracle import assert_same_bits, contents
 from torchxb import TensorBuffer
-from torchxb._store import budget as _budget
+from torchxb._store import accounting
 from torchxb.sb3 import ReplayBuffer, RolloutBuffer
 from toys import image_space, noise
 from twins import ACTIONS, replay_step, rollout_step
@@ -87,7 +87,7 @@ def test_a_budget_is_a_positive_number(value):
     ("capacity", "max_bytes", "warnings"), [(10**6, None, 1), (10**5, None, 0), (10**6, 1e9, 0)]
 )
 def test_one_warning_if_memory_will_run_out(capacity, max_bytes, warnings, monkeypatch, recwarn):
-    monkeypatch.setattr(_budget, "free_bytes", lambda: 500_000_000)
+    monkeypatch.setattr(accounting, "free_bytes", lambda: 500_000_000)
     buffer = TensorBuffer(capacity, max_bytes=max_bytes)
     for chunk in noise(60, 100, 1000):
         buffer.extend(chunk)
@@ -98,7 +98,7 @@ def test_one_warning_if_memory_will_run_out(capacity, max_bytes, warnings, monke
 
 
 def test_small_fields_count_towards_the_warning(monkeypatch):
-    monkeypatch.setattr(_budget, "free_bytes", lambda: 500_000_000)
+    monkeypatch.setattr(accounting, "free_bytes", lambda: 500_000_000)
     buffer = TensorBuffer(5_000_000)
     with pytest.warns(RuntimeWarning, match="take 1.0 GB when full"):
         buffer.add(noise(200))

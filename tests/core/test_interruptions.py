@@ -262,7 +262,7 @@ def test_a_forked_child_has_a_buffer_of_its_own():
 @forks
 @beside_threads
 def test_a_fork_while_another_thread_is_inside_an_add(backend, monkeypatch):
-    armed, inside, compress = threading.Event(), threading.Event(), zlib.compress
+    armed, inside, compress = threading.Event(), threading.Event(), zlib.compressobj
 
     def slow_compress(*args, **kwargs):
         if armed.is_set() and not inside.is_set():
@@ -270,7 +270,7 @@ def test_a_fork_while_another_thread_is_inside_an_add(backend, monkeypatch):
             time.sleep(0.3)
         return compress(*args, **kwargs)
 
-    monkeypatch.setattr(zlib, "compress", slow_compress)
+    monkeypatch.setattr(zlib, "compressobj", slow_compress)
     numbered = Numbered(80)
     buffer = RolloutBuffer(9, numbered.space, ACTIONS, "cpu", codec="gzip", backend=backend)
     for number in (1, 2, 3):

@@ -9,7 +9,6 @@ import torch
 
 from oracle import assert_same_bits
 from torchxb import TensorBuffer
-from torchxb._core.compaction import Compaction
 from torchxb._core.field import Field
 from torchxb._core.options import Options
 from torchxb._table.schema import Schema
@@ -146,12 +145,13 @@ def test_an_extend_may_replace_all_that_fills_the_budget(backend):
     assert_same_bits(buffer[:].numpy(), items)
 
 
-def test_a_file_of_mostly_dead_pages_is_compacted_as_it_loads():
+def test_mostly_dead_pages_are_cleaned_as_after_loading_an_old_file():
     frames = still_scene(512, 48, 16)
-    with mock.patch.object(Field, "review"):
-        state = pickle.dumps(ring(frames, 2, range(25)))
-    buffer = pickle.loads(state)
-    assert buffer.stats().held_bytes < 0.6 * len(state)
+    with mock.patch.object(Field, "clean"):
+        buffer = ring(frames, 2, range(25))
+    before = buffer.stats().held_bytes
+    buffer._store.clean([buffer.observations, buffer.next_observations])
+    assert buffer.stats().held_bytes < 0.6 * before
     buffer.add(*replay_step(frames(25), frames(26)))
     assert_same_bits(np.asarray(buffer.observations), np.stack([frames(24), frames(25)]))
 
@@ -166,9 +166,7 @@ def test_both_back_ends_compact_to_the_same_bytes_and_go_on_sharing(codec):
         for step in range(60):
             buffer.add(*replay_step(stacks[step][None], stacks[step + 1][None]))
             if step % 14 == 13:
-                compaction = Compaction(field.pages, field.kernels, columns, field.pages.head)
-                buffer._store.commit(compaction.stage(columns))
-                field.finish_compaction(compaction)
+                field.free_bytes([column.reshape(-1) for column in columns], field.held_bytes)
         assert_same_bits(buffer.observations[:, 0], stacks[50:60])
         assert columns[0][1:].tolist() == columns[1][:-1].tolist()
         assert len(field.pages.table.pages) == 1

@@ -11,7 +11,7 @@ from test_interruptions import at_each_point, beside_threads, ctrl_c_at, forks, 
 
 from oracle import assert_same_bits
 from torchxb import TensorBuffer
-from torchxb._core import compaction, field
+from torchxb._core import cleaner
 from torchxb.sb3 import ReplayBuffer
 from toys import image_space, noise
 from twins import ACTIONS
@@ -98,9 +98,8 @@ def test_a_handler_that_raises_leaves_the_old_state_or_the_new(kind, max_bytes):
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("kind", [Replay, Tensors])
 def test_adds_interruptions_budgets_and_reloads_against_a_list(kind, seed, tmp_path, monkeypatch):
-    for module in compaction, field:  # so that these small buffers are compacted too
-        monkeypatch.setattr(module, "SLACK_BYTES", 0)
-    monkeypatch.setattr(field, "_LEAST_RAW_BYTES_BETWEEN_REVIEWS", 0)
+    monkeypatch.setattr(cleaner, "SLACK_BYTES", 0)  # so that these small buffers are cleaned too
+    monkeypatch.setattr(cleaner, "_LEAST_RAW_BYTES_BETWEEN_REVIEWS", 0)
     rng, model, number = np.random.default_rng(seed), [], 0
     buffer = kind.new(
         codec=["auto", "none", "lz4", "auto"][seed], backend=["auto", "numpy"][seed // 3]

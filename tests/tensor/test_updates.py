@@ -8,7 +8,7 @@ import torch
 
 from items import assert_same_items, pick, steps
 from torchxb import PrioritizedSampler, TensorBuffer
-from torchxb._tensor import sweep as _sweep
+from torchxb._core import reencoder
 
 
 def transitions(count, seed=0):
@@ -26,9 +26,9 @@ def filled(**options):
 
 @pytest.mark.parametrize("codec", ["auto", "zstd", "plain", {"state/z": "plain"}], ids=str)
 def test_any_updates_agree_with_plain_tensors(codec, backend, monkeypatch, tmp_path):
-    monkeypatch.setattr(_sweep, "_FREE_BYTES", 0)
-    monkeypatch.setattr(_sweep, "_STEPS_A_RUN", 4)
-    monkeypatch.setattr(_sweep, "_MOST_RUN_BYTES", 10_000)
+    monkeypatch.setattr(reencoder, "_FREE_BYTES", 0)
+    monkeypatch.setattr(reencoder, "_STEPS_A_BAND", 4)
+    monkeypatch.setattr(reencoder, "_RAW_BYTES_A_SLICE", 10_000)
     rng, end = np.random.default_rng(0), 5
     model, other = pick(transitions(200), torch.arange(200)), transitions(200, seed=9)
     buffer = TensorBuffer(25, streams=2, codec=codec, backend=backend)
@@ -55,7 +55,9 @@ def test_any_updates_agree_with_plain_tensors(codec, backend, monkeypatch, tmp_p
 def test_values_are_in_stored_units_and_may_be_named_with_slashes():
     buffer = filled()
     buffer.normalize("state/z", 1, 2)
-    buffer.update(range(28, 30), {"state/z": torch.full((2, 100), 7, requires_grad=False)})
+    buffer.update(
+        range(28, 30), {"state/z": torch.full((2, 100), 7, requires_grad=False)}, stored_units=True
+    )
     assert (buffer[-2:]["state"]["z"] == 3).all()
 
 

@@ -142,6 +142,8 @@ class CompressedArray(NDArrayOperatorsMixin):
         )
 
     def _decode(self, refs: Refs) -> Array:
+        for hook in self._field.guard.before_read:
+            hook([CompressedArray(self._field, refs)], None)
         out = np.empty(refs.shape + self._field.spec.shape, self.dtype)
         self._field.decode([np.ascontiguousarray(refs)], [out])
         return out

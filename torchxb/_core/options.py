@@ -67,17 +67,24 @@ class Options:
 
     def codec_for(self, field: str) -> Codec:
         if isinstance(self.codec, Mapping):
-            return Codec(self.codec.get(field, "auto"))
+            # The longest name counts, so a field's own codec overrides that of its dict.
+            names = [name for name in self.codec if _covers(name, field)]
+            return Codec(self.codec[max(names, key=lambda n: len(str(n)))] if names else "auto")
         return Codec(self.codec)
 
     def check_fields(self, fields: Collection[str]) -> None:
         """Refuses a codec for a field that does not exist."""
         for name in self.codec if isinstance(self.codec, Mapping) else ():
-            if name not in fields:
+            if not any(_covers(name, field) for field in fields):
                 raise ValueError(
                     f"codec names the field {name!r}, but the fields are "
                     + ", ".join(map(repr, fields))
                 )
+
+
+def _covers(name: str, field: str) -> bool:
+    """Whether a name is the field's own, or that of a dict which the field is nested in."""
+    return name == field or str(field).startswith(f"{name}/")
 
 
 def _absolute(directory: object) -> str:

@@ -15,7 +15,7 @@ import os
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,7 +23,7 @@ from numpy.typing import NDArray
 from torchxb._core.disk import DiskAllocator, region_of
 from torchxb._core.stats import format_bytes
 from torchxb_kernels.format import LINK, MAX_CHAIN, MAX_FRAMES, RECORD_HEADER, SLACK, STACK_HEADER
-from torchxb_kernels.interface import Assignment, Refs
+from torchxb_kernels.interface import Array, Assignment, Moved, Refs
 from torchxb_kernels.page_table import ADDED, OLDEST, USES, PageTable
 
 MAX_ITEM_BYTES = 1 << 28  # links are 32 bits, and must span a few of the largest pages
@@ -46,7 +46,7 @@ class Geometry(NamedTuple):
     span_pages: int
 
     @classmethod
-    def choose(cls, item_bytes: int, streams: int, full_bytes: int = 0) -> Self:
+    def choose(cls, item_bytes: int, streams: int, full_bytes: int = 0) -> "Geometry":
         """`full_bytes` is the size of the field when full, if that is known."""
         item = item_bytes + _MOST_OVERHEAD
         # Even on noise, every stream's last observation must stay within reach.
@@ -76,6 +76,16 @@ class Geometry(NamedTuple):
         return max(0, self.reach(item_bytes) - MAX_CHAIN * (item_bytes + _MOST_OVERHEAD))
 
 
+class PageUsage(NamedTuple):
+    """An entry for each of some pages that items refer to, the newest page first."""
+
+    offsets: Refs
+    refs: Refs
+    # The page's size times the share of its references that are left. That leaves out old keys
+    # which live items still need, so it tends to be low.
+    live_bytes: Refs
+
+
 class Pages:
     def __init__(
         self, shape: tuple[int, ...], itemsize: int, geometry: Geometry, allocate: Allocate
@@ -83,9 +93,11 @@ class Pages:
         self.geometry = geometry
         self.table = PageTable(shape, itemsize, geometry.shift)
         self.page_bytes = 1 << geometry.shift
-        self.head = self.page_bytes  # there is no page 0, so offset 0 can mean "zeros"
-        self.floor = 0  # no page at or after this offset has gone
-        self._mapped: set[int] = set()  # the pages that are read from a saved file
+        self.head = self.page_bytes  # There is no page 0, so that offset 0 can stand for zeros.
+        self.floor = 0  # New links may lead back this far: every page from here on is still there.
+        self.cleaned_bytes = 0  # How far cleaning, and not writing, has moved the head.
+        self.mapped_end = 1  # The pages that are read from a saved file all lie before this offset.
+        self._mapped: set[int] = set()  # These are their numbers.
         self.allocate_with(allocate)
 
     def allocate_with(self, allocate: Allocate) -> None:
@@ -95,7 +107,7 @@ class Pages:
             _in_directories.add(weakref.ref(self, _in_directories.discard))
         for number in list(self.table.pages):
             self._copy_page(number, allocate)
-        self._mapped.clear()
+        self._mapped, self.mapped_end = set(), 1
 
     @property
     def head(self) -> int:
@@ -117,9 +129,14 @@ class Pages:
         return len(self._mapped) * self.page_bytes
 
     @property
+    def unmapped_bytes(self) -> int:
+        """The part of `held_bytes` that lies in memory or in a directory."""
+        return self.held_bytes - self.mapped_bytes
+
+    @property
     def memory_bytes(self) -> int:
         """The part of `held_bytes` that lies in no file."""
-        return 0 if self.is_in_directory else self.held_bytes - self.mapped_bytes
+        return 0 if self.is_in_directory else self.unmapped_bytes
 
     @property
     def allocated_bytes(self) -> int:
@@ -128,15 +145,20 @@ class Pages:
             return 0
         return (len(self.table.pages) - len(self._mapped)) * self.page_bytes
 
-    def estimate_live_bytes(self) -> int:
-        """Counts each page by the share of its references that are left.
+    @property
+    def reference_count(self) -> int:
+        return int(self.table.counts[:, USES].sum())
 
-        That leaves out old keys which live items still need, so it tends to be low.
-        """
+    def usage(self, stop: int | None = None) -> PageUsage:
+        """Describes the pages before `stop`, but for a mapped file's, which cost no memory."""
         table = self.table
         rows = np.flatnonzero(table.counts[:, USES] > 0)
-        sizes = np.minimum(self.head - (table.entries[rows, 0] << table.shift), self.page_bytes)
-        return int(sizes @ (table.counts[rows, USES] / table.counts[rows, ADDED]))
+        rows = rows[np.argsort(-table.entries[rows, 0])]
+        offsets = table.entries[rows, 0] << table.shift
+        is_wanted = (offsets >= self.mapped_end) & (offsets < (stop or self.head))
+        offsets, counts = offsets[is_wanted], table.counts[rows[is_wanted]]
+        sizes = np.minimum(self.head - offsets, self.page_bytes)
+        return PageUsage(offsets, counts[:, USES], sizes * counts[:, USES] // counts[:, ADDED])
 
     def estimate_trailing_bytes(self) -> int:
         """The dead bytes that a ring like this keeps behind its oldest item, if never compacted.
@@ -150,11 +172,7 @@ class Pages:
             back = span
         return (back + 1) << shift
 
-    def are_all_references(self, columns: list[Refs]) -> bool:
-        """Whether no other array has references here, which moving the records would break."""
-        return bool(sum(map(np.count_nonzero, columns)) == self.table.counts[:, USES].sum())
-
-    def page_at(self, at: int) -> NDArray[np.uint8]:
+    def _page_at(self, at: int) -> NDArray[np.uint8]:
         """The page for an offset at or past the head. It is allocated if need be."""
         number = at >> self.geometry.shift
         if number not in self.table.pages:
@@ -163,13 +181,21 @@ class Pages:
             self.table.insert(number, page)
         return self.table.pages[number]
 
+    def room(self, start: int, end: int) -> list[Array]:
+        """An array for each page's part of these offsets, which lie at or past the head."""
+        starts = [
+            start,
+            *range(start + self.page_bytes - start % self.page_bytes, end, self.page_bytes),
+        ]
+        return [self._page_at(at)[at % self.page_bytes :] for at in starts if at < end]
+
     def stage(self, data: bytes | bytearray) -> int:
         """Writes bytes past the head, and returns where they end."""
         at, rest = self.head, memoryview(data)
         while rest:
             within = at % self.page_bytes
             part = rest[: self.page_bytes - within]
-            self.page_at(at).data[within : within + len(part)] = part
+            self._page_at(at).data[within : within + len(part)] = part
             at, rest = at + len(part), rest[len(part) :]
         return at
 
@@ -204,15 +230,19 @@ class Pages:
                 self._note_idle([number])
         return assignments
 
-    def recount(self, refs: Refs, copies: Refs, end: int) -> list[Assignment]:
-        """Like `count`, when `refs` replace every reference and lead only to these `copies`."""
-        table, shift = self.table, self.geometry.shift
-        counts = self._counts_of([refs])
-        np.minimum.at(
-            counts[:, OLDEST], (copies[:, 1] >> shift) % len(counts), copies[:, 2] >> shift
+    def count_copies(self, added: Refs, removed: Refs, moved: Moved) -> list[Assignment]:
+        """Like `count`, for many references to what `move` has staged. None of them is 0."""
+        shift, counts = self.geometry.shift, self.table.counts.copy()
+        gains, losses = (
+            np.bincount((refs >> shift) % len(counts), minlength=len(counts))
+            for refs in (added, removed)
         )
-        self._note_idle(table.pages)
-        return [(table.head, 0, end), (table, "counts", counts)]
+        counts[:, USES] += gains - losses
+        counts[:, ADDED] += gains
+        copy_pages, oldest_pages = moved.copies[:, 1:].T >> shift
+        np.minimum.at(counts[:, OLDEST], copy_pages % len(counts), oldest_pages)
+        self._note_idle(self.table.entries[losses > 0, 0].tolist())
+        return [(self.table.head, 0, moved.end), (self.table, "counts", counts)]
 
     def drop_dead(self, forget_before: Callable[[int], None]) -> None:
         """See Note [When a page may go]. After an interruption, the next call finishes the work."""
@@ -233,9 +263,9 @@ class Pages:
             if number > last or number < min(needed, last):
                 dead.append(number)
         floor = max(((number + 1) << shift for number in dead if number < last), default=0)
-        if floor > self.floor:
+        if floor:
             forget_before(floor)
-            self.floor = floor
+            self.floor = max(self.floor, floor)
         for number in dead:
             table.remove(number)
             self._mapped.discard(number)
@@ -263,6 +293,7 @@ class Pages:
             self.table.insert(number, np.ascontiguousarray(page))
             if number < last and (region := region_of(page)) is not None and region.is_saved:
                 self._mapped.add(number)
+                self.mapped_end = (number + 1) * self.page_bytes
 
     def counts_by_page(self, numbers: Refs) -> Refs:
         """What `resume_counted` takes, for a copy that has the pages of these numbers."""

@@ -1,22 +1,19 @@
 """The write that takes any rows and values: it checks, encodes, stages, and then commits once."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from torchxb._core.array import CompressedArray, by_stored_field, stored_array
-from torchxb._core.compaction import Compaction
 from torchxb._core.disk import bytes_in_file
 from torchxb._core.field import Field
 from torchxb._core.lock import commit
 from torchxb._core.resuming import last_turn
 from torchxb._core.values import conform, reshaped
-from torchxb._store.budget import Budget
+from torchxb._store.accounting import Budget
 from torchxb._store.transfer import Encoded, receiver_of
 from torchxb_kernels.interface import Array, Assignment, Block, HostKernels, Refs, Rows
-
-_CHEAP_COPY_BYTES = 1 << 24
 
 
 class RowSpec(NamedTuple):
@@ -38,7 +35,7 @@ class ColumnSet(NamedTuple):
     stored_bytes: int
 
     @classmethod
-    def of(cls, columns: list[Any]) -> Self:
+    def of(cls, columns: list[Any]) -> "ColumnSet":
         groups = by_stored_field(columns)
         fields = [(field, sum(1 << c for c in members)) for field, members in groups.items()]
         bits = sum(own for _, own in fields)
@@ -52,6 +49,21 @@ class ColumnSet(NamedTuple):
 
     def refs_of(self, field: Field) -> list[Refs]:
         return [self.stored[c] for c in self.groups[field]]
+
+    def flat_refs_of(self, field: Field) -> list[Refs]:
+        """Flat views of the field's references, as its cleaner takes them."""
+        return [refs.reshape(-1) for refs in {id(r): r for r in self.refs_of(field)}.values()]
+
+    def clean(self, page_budget: int | None) -> None:
+        """Does the cleaning that is due, and any more that gets the pages within their budget."""
+        for field in self.groups:
+            if field.items_written >= field.clean_at:
+                field.clean(self.flat_refs_of(field))
+        if page_budget is not None:
+            for field in self.groups:
+                excess = sum(each.pages.memory_bytes for each in self.groups) - page_budget
+                if excess > 0:
+                    field.free_bytes(self.flat_refs_of(field), excess)
 
 
 class GeneralWrite:
@@ -74,9 +86,9 @@ class GeneralWrite:
         self._kernels, self._spec, self._target, self._at = kernels, spec, target, at
         fits = kernels.fits(target.columns, values, at, spec.any_shape, target.compressed)
         self._values = values.copy() if fits else _conform_plain(spec, target.columns, values, at)
-        self._blocks: dict[Field, Block] = {}
+        self.blocks: dict[Field, Block] = {}
         self._replaced: dict[Field, list[int]] = {}  # the references that the rows now hold
-        self._compactions: dict[Field, Compaction] = {}
+        self._page_budget: int | None = None  # What the budget leaves for the fields' pages.
         self._receipts: list[Assignment] = []  # These tell receivers that their blocks were stored.
 
     def encode(self, streams: Refs, budget: Budget, encoded: Mapping[Field, Block]) -> None:
@@ -87,6 +99,7 @@ class GeneralWrite:
             if type(values[members[0]]) is Encoded:  # by another process
                 block, receipt = receiver_of(field).receive(field, [values[c] for c in members])
                 self._receipts.append(receipt)
+                field.pass_over(block)
             for c in members:
                 old = stored[c][self._at]
                 replaced += old.ravel().tolist()
@@ -97,7 +110,7 @@ class GeneralWrite:
                 block = field.encode(arrays, streams, check, self._to_resume(field, budget))
             for c, refs in zip(members, block.refs, strict=True):
                 values[c] = refs if old.ndim == 1 else np.reshape(refs, old.shape)
-            self._blocks[field], self._replaced[field] = block, replaced
+            self.blocks[field], self._replaced[field] = block, replaced
 
     def _to_resume(self, field: Field, budget: Budget) -> list[Refs]:
         """See Note [Resuming a stream]."""
@@ -113,61 +126,59 @@ class GeneralWrite:
         plain = self._all.stored_bytes + self._spec.other_bytes
         used = used_rows / len(self._all.stored[0])
         if budget.max_bytes is None:
-            budget.warn_if_memory_will_run_out(self._blocks, plain, used)
+            budget.warn_if_memory_will_run_out(self.blocks, plain, used)
             return
-        sizes = {
-            field: field.pages.memory_bytes + len(block.data)
-            for field, block in self._blocks.items()
-            if not field.pages.is_in_directory
-        }
-        others = sum(f.pages.memory_bytes for f in self._all.groups if f not in sizes)
-        rows = max(round(plain * used) - sum(map(bytes_in_file, self._all.stored)), 0)
-        needed = sum(sizes.values()) + others + rows + copied
-        for field, size in sizes.items():
-            if needed > budget.max_bytes:
-                needed -= self._plan_compaction(field, size)
-        if needed > budget.max_bytes:
-            for field in sizes:
-                field.drop_dead_pages()  # those that were only staged
+        rows = max(round(plain * used) - sum(map(bytes_in_file, self._all.stored)), 0) + copied
+        self._page_budget = budget.max_bytes - rows
+        fields = [field for field in self.blocks if not field.pages.is_in_directory]
+        needed = rows + sum(field.pages.memory_bytes for field in self._all.groups)
+        needed += sum(len(self.blocks[field].data) for field in fields)
+        if needed <= budget.max_bytes:
+            return
+        guesses = {f: budget.guess_dead_bytes(f, self.blocks[f], self._replaced[f]) for f in fields}
+        # Counting walks every record, so it is done only if it may let the write through.
+        for field in fields if sum(guesses.values()) >= needed - budget.max_bytes else ():
+            if guesses[field] and needed > budget.max_bytes:
+                replaced, columns = self._replaced[field], self._refs_after(field, used_rows)
+                needed -= budget.count_dead_bytes(field, self.blocks[field], replaced, columns)
+                field.drop_dead_pages()  # Counting has staged the block.
         budget.check_bytes(needed)
+
+    def _refs_after(self, field: Field, used_rows: int) -> list[Refs]:
+        """Flat copies of the field's references as they will be, without the unused rows."""
+        columns = self._all.refs_of(field)
+        used = [column[:used_rows] for column in columns]
+        if sum(map(np.count_nonzero, used)) < field.pages.reference_count:
+            used = columns  # The user has moved the cursor back.
+        after = {id(column): part.copy() for column, part in zip(columns, used, strict=True)}
+        for c in self._target.groups[field]:
+            after[id(self._target.stored[c])][self._at] = self._values[c]
+        return [refs.reshape(-1) for refs in after.values()]
 
     def commit(self, cursor_updates: Sequence[Assignment]) -> None:
         """Writes the rows, page counts and `cursor_updates` at once, and frees dead pages."""
         try:
             self._commit(cursor_updates)
-        except BaseException:
-            # After a full disk or Ctrl-C, pages that were only staged or have just died still go.
-            for field in self._blocks:
+        finally:
+            # Even after a full disk or Ctrl-C, pages go that were only staged or have just died.
+            for field in self.blocks:
                 field.drop_dead_pages()
-            raise
+
+    def clean(self) -> None:
+        """Follows the commit."""
+        self._all.clean(self._page_budget)
 
     def _commit(self, cursor_updates: Sequence[Assignment]) -> None:
         target, at, any_shape = self._target, self._at, self._spec.any_shape
-        assignments = [*self._stage(), *self._receipts, *cursor_updates]
+        assignments = [*self._receipts, *cursor_updates]
+        for field, block in self.blocks.items():
+            assignments += field.stage(block, self._replaced[field], self._is_rewrite)
         if self._kernels.fits(target.stored, self._values, at, any_shape, 0):
             put = self._kernels.put, target.stored, self._values, at, any_shape, ()
             if not commit(assignments, put):
                 raise RuntimeError("another thread changed a value while it was being added")
         else:
             commit([*self._row_assignments(), *assignments])
-        for field in self._blocks:
-            if field in self._compactions:
-                field.finish_compaction(self._compactions[field])
-            if field.table.may_have_dead:
-                field.drop_dead_pages()
-            if field.items_written >= field.review_at:
-                field.review(self._all.refs_of(field))
-
-    def _stage(self) -> list[Assignment]:
-        assignments: list[Assignment] = []
-        for field, block in self._blocks.items():
-            if compaction := self._compactions.get(field):
-                copied = compaction.end - field.pages.head - len(block.data)
-                assignments += compaction.stage(self._all.refs_of(field))
-                assignments += field.tally(block, compaction.end, copied, self._is_rewrite)
-            else:
-                assignments += field.stage(block, self._replaced[field], self._is_rewrite)
-        return assignments
 
     def _row_assignments(self) -> list[Assignment]:
         stored, at = self._target.stored, self._at
@@ -176,24 +187,6 @@ class GeneralWrite:
         values = _conform_plain(self._spec, stored, self._values, at)
         # The values are copied, since they may be views of the rows themselves.
         return [(array, at, value.copy()) for array, value in zip(stored, values, strict=True)]
-
-    def _plan_compaction(self, field: Field, size: int) -> int:
-        """Has the commit compact a field that would hold `size` bytes. Returns the bytes saved."""
-        pages, columns = field.pages, self._all.refs_of(field)
-        has_dead = any(self._replaced[field]) or pages.estimate_live_bytes() < pages.held_bytes
-        if not has_dead or not pages.are_all_references(columns):
-            return 0
-        end = pages.stage(self._blocks[field].data)
-        after = {id(column): column.copy() for column in columns}
-        for c in self._target.groups[field]:
-            after[id(self._target.stored[c])][self._at] = self._values[c]
-        compaction = Compaction(pages, field.kernels, [after[id(one)] for one in columns], end)
-        saved = size - compaction.live_bytes
-        # A large field that is nearly all live would double for a moment, and gain next to nothing.
-        if saved <= (size // 16 if size > _CHEAP_COPY_BYTES else 0):
-            return 0
-        self._compactions[field] = compaction
-        return saved
 
 
 def _conform_plain(spec: RowSpec, columns: list[Any], values: list[Any], at: Rows) -> list[Any]:

@@ -8,8 +8,10 @@ A usual sample is one call of `tensors`. A buffer that works on the values first
 """
 
 import operator
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,22 +27,25 @@ from torchxb._core.array import (
 )
 from torchxb._core.backends import host_kernels
 from torchxb._core.codecs import Codec
-from torchxb._core.disk import DiskAllocator, bytes_in_file, check_directory, region_of
+from torchxb._core.disk import DiskAllocator, check_directory
 from torchxb._core.field import WRITTEN, Field
 from torchxb._core.field_reader import FieldSpec
 from torchxb._core.lock import Guard, commit
 from torchxb._core.options import Options
 from torchxb._core.pages import Allocate, Geometry, check_item_size
+from torchxb._core.reencoder import StoredRows
 from torchxb._core.stats import FieldStats, Stats
 from torchxb._delivery.delivery import Delivery
-from torchxb._store.budget import Budget
+from torchxb._store.accounting import Budget, codec_in_use, measure
 from torchxb._store.general_write import ColumnSet, GeneralWrite, RowSpec
+from torchxb._store.mapped_rows import count_as_changed
 from torchxb._store.ranges import ADD, DECODE, GATHER, profiler
 from torchxb_kernels.interface import Array, Assignment, Block, Refs, Rows
 from torchxb_kernels.selection import Index
 
-_COMPRESS_FROM_BYTES = 256  # below this an item needs a fast gather, not a codec
-# `auto` only shares vectors of floats. On Humanoid's, rle saves a fifth and doubles the time.
+_COMPRESS_FROM_BYTES = 256  # A smaller item needs a fast gather, not a codec.
+# `auto` stores float vectors up to this size uncompressed, and only shares them with their `next_`
+# partner. On Humanoid's observations, rle saves a fifth and doubles the time.
 _MOST_VECTOR_BYTES = 4096
 
 
@@ -58,6 +63,7 @@ class Store:
             check_directory(str(options.directory))
         self.options = options
         self.has_mapped_columns = False
+        self.is_growing = False  # Whether the columns are lengthened, and so are never full.
         self._is_ring = not in_epochs
         self.kernels = host_kernels(options.backend)
         self.guard = Guard(self)
@@ -65,11 +71,12 @@ class Store:
         self.lock = self.guard.lock
         self.delivery = Delivery(options, device, self.kernels, self.guard, in_epochs)
         self.outputs = self.delivery.outputs
-        self.draw = self.kernels.draw  # `RandomState(bits).randint(0, bound, count)`
+        self.draw = self.kernels.draw
         self._budget = Budget(options.byte_limit)
         self._fields: dict[str, Field] = {}
         self._target = ColumnSet.of([])
-        self._is_plain = False  # once it is, a write is no more than an assignment
+        # True when no column is compressed and there is no budget, so that writes skip encoding.
+        self._is_plain = False
 
     def set_budget(self, max_bytes: float | None) -> None:
         with self.lock:
@@ -91,12 +98,13 @@ class Store:
         is_plain = self.options.codec_for(spec.name).label == "plain"
         if is_plain or spec.item_bytes < _COMPRESS_FROM_BYTES:
             return [np.zeros(rows + spec.shape, spec.dtype) for _ in range(count)]
-        self._target = ColumnSet.of([])  # or it would keep the earlier ones alive
+        self._target = ColumnSet.of([])  # It would keep the earlier columns alive.
         earlier = self._fields.get(spec.name)
         if earlier is not None and earlier.spec == spec:
             field = self._fields[spec.name] = earlier.emptied()
         else:
-            full_bytes = spec.capacity * spec.item_bytes if self._codec(spec).label == "none" else 0
+            most_items = sys.maxsize if self.is_growing else spec.capacity
+            full_bytes = most_items * spec.item_bytes if self._codec(spec).label == "none" else 0
             field = self.new_field(spec, Geometry.choose(spec.item_bytes, spec.streams, full_bytes))
         return [CompressedArray(field, np.zeros(rows, np.int64)) for _ in range(count)]
 
@@ -107,6 +115,23 @@ class Store:
         )
         self._fields[spec.name], self._is_plain = field, False
         return field
+
+    def lengthened(
+        self, columns: list[Any], lengthen: Callable[[Array], Array]
+    ) -> tuple[list[Column], list[Assignment]]:
+        """The same columns with more rows of zeros, and the assignments that must come with them.
+
+        `lengthen` does that for one array: a plain column, or a compressed one's references.
+        """
+        longer: list[Any] = [lengthen(stored_array(column)) for column in columns]
+        assignments: list[Assignment] = [(self, "_target", ColumnSet.of([]))]
+        for field, members in by_stored_field(columns).items():
+            assignments.append(
+                (field, "spec", replace(field.spec, capacity=longer[members[0]].size))
+            )
+            for c in members:
+                longer[c] = CompressedArray(field, longer[c])
+        return longer, assignments
 
     def _codec(self, spec: FieldSpec) -> Codec:
         codec = self.options.codec_for(spec.name)
@@ -128,14 +153,16 @@ class Store:
         Item `i` of those written, in C order, continues stream `streams[i]`. Columns that share
         frames are compared in the order given. Unless `wrapped`, the rows after `at` are unused.
         `cursor_updates` are made in the same commit as the rows: see Note [One commit].
-        A write may also compact a field, which rewrites the references in all of its rows.
+        A write may also clean a field, which changes the references in any of its rows.
         """
         if profiler._is_profiler_enabled and ADD.is_closed:
             ADD.around(self.write, spec, columns, values, at, streams, wrapped, cursor_updates)
             return
+        for hook in self.guard.before_write:
+            hook(columns, at)
         copied = 0
         if self.has_mapped_columns and wrapped:
-            copied, cursor_updates = _count_as_changed(columns, at, cursor_updates)
+            copied, cursor_updates = count_as_changed(columns, at, cursor_updates)
         # The fast paths are one native call: for plain columns only, or with compressed fields.
         if self._is_plain and self.kernels.put(columns, values, at, spec.any_shape, cursor_updates):
             return
@@ -155,16 +182,18 @@ class Store:
                 for field in target.groups:
                     if field.table.may_have_dead:
                         field.drop_dead_pages()
-                    if field.items_written >= field.review_at:
-                        field.review(target.refs_of(field))
+                    if field.items_written >= field.clean_at:
+                        target.clean(limit and limit - target.stored_bytes - spec.other_bytes)
                 return
 
         write = GeneralWrite(self.kernels, spec, target, values, at)
         write.encode(streams, self._budget, encoded)
         if is_check_due:
-            write.check(self._budget, _used_rows(columns, at, wrapped), copied)
+            if limit is not None or not self.is_growing:
+                write.check(self._budget, _used_rows(columns, at, wrapped), copied)
             self._is_plain = not self._fields and self._budget.max_bytes is None
         write.commit(cursor_updates)
+        write.clean()
 
     def receive(
         self,
@@ -187,22 +216,61 @@ class Store:
         streams: Refs,
         used_rows: int,
         cursor_updates: Sequence[Assignment] = (),
+        streams_of: Callable[[Refs], Refs] = np.zeros_like,
     ) -> None:
-        """Like `write`, for rows that are in use. A column whose value is None is left alone."""
+        """Like `write`, for rows that are in use. A column whose value is None is left alone.
+
+        `streams_of` gives the stream of any row in use: see Note [Rewritten frames].
+        """
+        values, everything = values.copy(), ColumnSet.of(columns)
+        for field, members in everything.groups.items():
+            given = [c for c in members if values[c] is not None]
+            for c in given:
+                values[c] = field.conform(spec.names[c], values[c], at.shape)
+            # Encoding the same frames again would stop them being shared.
+            if all(self._holds(columns[c], at, values[c]) for c in given):
+                for c in given:
+                    values[c] = None
         chosen = [c for c, value in enumerate(values) if value is not None]
+        if not chosen:
+            commit(cursor_updates)
+            return
         any_shape = sum((spec.any_shape >> c & 1) << n for n, c in enumerate(chosen))
         spec = spec._replace(names=[spec.names[c] for c in chosen], any_shape=any_shape)
         target, values = ColumnSet.of([columns[c] for c in chosen]), [values[c] for c in chosen]
-        write = GeneralWrite(self.kernels, spec, target, values, at, ColumnSet.of(columns))
+        for hook in self.guard.before_write:
+            hook(target.columns, at)
+        write = GeneralWrite(self.kernels, spec, target, values, at, everything)
         copied = 0
         if self.has_mapped_columns:
-            copied, cursor_updates = _count_as_changed(target.columns, at, cursor_updates)
+            copied, cursor_updates = count_as_changed(target.columns, at, cursor_updates)
         write.encode(streams, self._budget, {})
         for field in target.groups:
             field.search_layout_again()
         if self._budget.max_bytes is not None:
             write.check(self._budget, used_rows, copied)
         write.commit(cursor_updates)
+        for field, block in write.blocks.items():
+            read = partial(self._arrays, [columns[c] for c in everything.groups[field]])
+            stored = StoredRows(everything.refs_of(field), used_rows, streams_of, read)
+            field.follow_update(stored, block)
+        write.clean()
+
+    def _arrays(self, columns: list[Any], rows: Refs) -> list[Array]:
+        return self.decode(self.take(columns, [rows]))
+
+    def _holds(self, column: Column, at: Refs, values: Array) -> bool:
+        """Whether these rows have exactly these bytes. Usually the first one already differs."""
+        return all(
+            self._arrays([column], at[some])[0].tobytes() == values[some].tobytes()
+            for some in (slice(1), slice(1, None))
+        )
+
+    def clean(self, columns: list[Any]) -> None:
+        """Frees the dead records that these columns were loaded with, if they are many."""
+        loaded = ColumnSet.of(columns)
+        for field in loaded.groups:
+            field.clean(loaded.flat_refs_of(field), is_loading=True)
 
     def commit(self, cursor_updates: Sequence[Assignment]) -> None:
         """Makes these assignments all at once, as a write does."""
@@ -215,6 +283,8 @@ class Store:
         """
         if profiler._is_profiler_enabled and GATHER.is_closed:
             return GATHER.around(self.take, columns, index)
+        for hook in self.guard.before_read:
+            hook(columns, index)
         return self.delivery.take(columns, [*index])
 
     def decode(self, batch: list[Column]) -> list[Array]:
@@ -231,8 +301,10 @@ class Store:
         With no index, the columns are what was taken, and any other fresh arrays.
         """
         if profiler._is_profiler_enabled and DECODE.is_closed:
-            batch = self.take(columns, index) if index else columns  # for a range of its own
+            batch = self.take(columns, index) if index else columns  # This opens its own range.
             return DECODE.around(self.tensors, batch, device)
+        for hook in self.guard.before_read if index else ():
+            hook(columns, index)
         return self.delivery.tensors(columns, index, device)
 
     def stats(
@@ -244,33 +316,22 @@ class Store:
         device: torch.device,
     ) -> Stats:
         """Counts all `columns`, and lists the `named` ones as fields."""
-        plain = sum(stored_array(column).nbytes for column in columns)
-        # Rows that were never written are not resident.
-        written = plain * items // capacity
-        on_disk = min(sum(bytes_in_file(stored_array(column)) for column in columns), written)
-        held, projected = plain * items / capacity - on_disk, float(plain - on_disk)
-        for field in by_stored_field(columns):
-            in_memory = field.pages.memory_bytes
-            held, on_disk = held + in_memory, on_disk + field.pages.held_bytes - in_memory
-            projected += field.projected_bytes(items, self._is_ring)
+        sizes = measure(columns, items, capacity, self._is_ring)
+        if self.is_growing:
+            sizes = sizes._replace(projected_bytes=sizes.held_bytes)
         return Stats(
             items=items,
             capacity=capacity,
-            raw_bytes=sum(column.nbytes for column in columns) * items // capacity,
-            held_bytes=round(held),
-            projected_bytes=round(projected),
-            fields={
-                name: self._field_stats(column, items, device) for name, column in named.items()
-            },
+            fields={name: self._field_stats(c, items, device) for name, c in named.items()},
             instruction_set=self.kernels.instruction_set(),
-            disk_bytes=on_disk,
+            **sizes._asdict(),
         )
 
     def _field_stats(self, column: Column, items: int, device: torch.device) -> FieldStats:
         if not isinstance(column, CompressedArray):
             return FieldStats("plain", self.kernels.NAME)
         some = refs_of(column).flat[np.linspace(0, max(items - 1, 0), 16, dtype=np.int64)]
-        codecs = stored_field(column).codec_in_use(some)
+        codecs = codec_in_use(stored_field(column), some)
         return FieldStats(codecs, self.delivery.backend(stored_field(column), device, codecs))
 
 
@@ -288,29 +349,6 @@ class StoreOwner:
     @max_bytes.setter
     def max_bytes(self, max_bytes: float | None) -> None:
         self._store.set_budget(max_bytes)
-
-
-def _count_as_changed(
-    columns: list[Any], at: Rows, cursor_updates: Sequence[Assignment]
-) -> tuple[int, list[Assignment]]:
-    """A row of a mapped column moves to memory when it is first written.
-
-    Returns how many bytes this write would move, and `cursor_updates` with those that count them.
-    """
-    total, assignments = 0, [*cursor_updates]
-    for array in map(stored_array, columns):
-        if (region := region_of(array)) is None or region.source is None:
-            continue
-        row_bytes = array.nbytes // len(array)
-        if region.is_row_in_file is None or len(region.is_row_in_file) != len(array):
-            is_in_file = np.zeros(len(array), np.bool_)
-            is_in_file[: region.source.size // row_bytes] = True
-            region.is_row_in_file = is_in_file
-        if moved := int(np.count_nonzero(region.is_row_in_file[at])) * row_bytes:
-            total += moved
-            assignments.append((region.is_row_in_file, at, False))
-            assignments.append((region, "changed_bytes", region.changed_bytes + moved))
-    return total, assignments
 
 
 def _used_rows(columns: list[Any], at: Rows, wrapped: bool) -> int:

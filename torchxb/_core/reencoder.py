@@ -1,0 +1,119 @@
+"""Encodes an updated field again in order, so that its items go on sharing frames.
+
+Note [Rewritten frames]
+An item that is rewritten on its own shares no frames with its neighbours, and starts from a new
+key, so it can take ten times the bytes that it would in order. Those bytes are live, so copying
+does not free them. Instead, each excess byte that an update writes pays for a few bytes of the
+field to be encoded again, row after row and round and round. What updates can add between two
+rounds is then a fraction of the field. The cleaner frees the records that this leaves behind.
+"""
+
+from collections.abc import Callable, Iterator
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from torchxb._core.field_encoder import FieldEncoder
+from torchxb._core.field_reader import FieldSpec
+from torchxb._core.lock import commit
+from torchxb._core.pages import Pages
+from torchxb_kernels.interface import Array, Destination, HostKernels, Refs
+
+_BYTES_ENCODED_AN_EXCESS_BYTE = 4
+# Even updates that seem to lose nothing pay this share, in order to notice if that changes.
+_LEAST_EXCESS_SHARE = 1 / 64
+_FREE_BYTES = 1 << 20  # This much may stay owed.
+# Rows are taken in bands, and within a band one stream after another, so that the encoder needs
+# memory for one stream only. Each stream's first item costs a whole stack, so a band is long.
+_STEPS_A_BAND, _MOST_ROWS_A_BAND = 128, 1 << 19
+_RAW_BYTES_A_SLICE = 1 << 24
+# To measure some items, they are laid out on one endless page.
+_ENDLESS_PAGE = Destination(head=1, shift=44, reach=1 << 31)
+
+
+class StoredRows(NamedTuple):
+    """One field's part of a buffer's items."""
+
+    columns: list[Refs]
+    used: int  # The rows from this one on are empty.
+    streams_of: Callable[[Refs], Refs]  # It gives the stream of each row.
+    read: Callable[[Refs], list[Array]]  # It decodes rows, into an array for each column.
+
+
+class Reencoder:
+    """See Note [Rewritten frames]."""
+
+    def __init__(
+        self,
+        spec: FieldSpec,
+        pages: Pages,
+        kernels: HostKernels,
+        writer: FieldEncoder,
+        encoder: FieldEncoder,
+    ) -> None:
+        """`writer` encodes the field's writes. `encoder` is a second one, with a single stream."""
+        self._spec, self._pages, self._kernels = spec, pages, kernels
+        self._writer, self._encoder = writer, encoder
+        self._end = 0  # Where the last block of `encoder` that was committed ends.
+        self._waiting: Refs = np.zeros(0, np.int64)  # The rest of the band's rows.
+        self._next_band = 0  # Its first row.
+        self._owed_bytes = 0.0
+        self._bytes_a_value = 0.0  # What one column of one item has lately taken in order.
+
+    def follow_update(self, stored: StoredRows, values: int, written: int) -> Iterator[int]:
+        """Pays for an update of so many `values`, which took `written` bytes.
+
+        It works a slice at a time, and after each yields how many items it has replaced.
+        """
+        if self._pages.mapped_bytes > self._pages.memory_bytes:
+            return  # This would bring more from the file into memory than it could save.
+        excess = max(written - values * self._bytes_a_value, written * _LEAST_EXCESS_SHARE)
+        self._owed_bytes += _BYTES_ENCODED_AN_EXCESS_BYTE * excess
+        step = max(1, _RAW_BYTES_A_SLICE // (len(stored.columns) * self._spec.item_bytes))
+        seen = 0
+        while self._owed_bytes > _FREE_BYTES:
+            if not len(self._waiting):
+                self._waiting = self._band(stored)
+            rows, self._waiting = self._waiting[:step], self._waiting[step:]
+            size, is_committed = self._encode_again(stored, rows)
+            a_value = size / (len(rows) * len(stored.columns))
+            self._bytes_a_value = (self._bytes_a_value + a_value) / 2
+            seen += len(rows)
+            self._owed_bytes = self._owed_bytes - size if seen < stored.used else 0
+            yield len(rows) if is_committed else 0
+
+    def _band(self, stored: StoredRows) -> Refs:
+        streams = self._spec.streams
+        first = self._next_band if self._next_band < stored.used else 0
+        least = _RAW_BYTES_A_SLICE // self._spec.item_bytes
+        self._next_band = first + min(max(_STEPS_A_BAND * streams, least), _MOST_ROWS_A_BAND)
+        rows = np.arange(first, min(self._next_band, stored.used), dtype=np.int64)
+        # NumPy sorts numbers of one or two bytes in linear time.
+        numbers = stored.streams_of(rows).astype(np.min_scalar_type(streams))
+        return rows[numbers.argsort(kind="stable")]
+
+    def _encode_again(self, stored: StoredRows, rows: Refs) -> tuple[int, bool]:
+        """Returns the bytes that these items take from now on, and whether they were replaced."""
+        columns, pages, encoder, head = stored.columns, self._pages, self._encoder, self._pages.head
+        encoder.pass_over(self._end, head)
+        encoder.forget_before(pages.floor)
+        block = encoder.encode(pages.table, stored.read(rows), np.zeros_like(rows), head)
+        # The rows may share more as they are, if the buffer does not know their streams.
+        replaced = np.concatenate([column[rows] for column in columns])
+        size = self._kernels.move(pages.table, replaced, _ENDLESS_PAGE, []).end
+        if len(block.data) > size + size // 4:
+            self._end = 0
+            return size, False
+        end = pages.stage(block.data)
+        self._writer.pass_over(head, end)
+        commit(
+            [
+                *((column, rows, refs) for column, refs in zip(columns, block.refs, strict=True)),
+                *pages.count(chain(*block.refs), replaced.tolist(), block.oldest, end),
+                (pages, "cleaned_bytes", pages.cleaned_bytes + len(block.data)),
+                (self, "_end", end),
+            ]
+        )
+        pages.drop_dead(self._writer.forget_before)
+        return len(block.data), True
