@@ -159,7 +159,8 @@ def test_a_run_of_plain_sb3_resumes_compressed(options, tmp_path):
     first.save_replay_buffer(tmp_path / "buffer")
 
     def resumed(algorithm):
-        model = algorithm.load(tmp_path / "model", model_of(DQN, **options).env, device="cpu")
+        env = model_of(DQN, wrap=plain, **options).learn(40).env  # It is where `first` stopped.
+        model = algorithm.load(tmp_path / "model", env, device="cpu", force_reset=False)
         model.load_replay_buffer(tmp_path / "buffer", truncate_last_traj=False)
         return model
 
@@ -312,6 +313,19 @@ def test_a_model_pickles_as_sb3s_does(algorithm):
     for other in pickle.loads(pickle.dumps(model)), copy.deepcopy(model):
         assert type(other).__mro__[1:] == algorithm.__mro__[1:]
         assert_same_draws(other.replay_buffer, model.replay_buffer)
+
+
+class LikeSbx(DQN):
+    """SBX's algorithms always build a buffer from `replay_buffer_class`, and keep it on the CPU."""
+
+    def _setup_model(self):
+        self.replay_buffer = None
+        super()._setup_model()
+
+
+def test_an_algorithm_that_always_builds_its_buffer():
+    buffer = model_of(LikeSbx, wrap=partial(compressed, codec="lz4"), n_steps=3).replay_buffer
+    assert (buffer.n_steps, buffer.stats().fields["observations"].codec) == (3, "lz4")
 
 
 class OwnBuffer(PPO):

@@ -134,8 +134,11 @@ def test_a_file_loads_and_goes_on(cls, tmp_path):
     buffer.save(tmp_path / "buffer")
     loaded = cls.load(tmp_path / "buffer")
     assert type(loaded) is cls
-    for steps in 0, 3:
-        assert_same_bits(contents(play(loaded, steps)), contents(play(buffer, steps)))
+    for steps in [], list(transitions(goal_env("pictures"), 14))[11:]:
+        for step in steps:
+            loaded.add(*step)
+            buffer.add(*step)
+        assert_same_bits(contents(loaded), contents(buffer))
         assert_same_draws(loaded, buffer, draw)
 
 

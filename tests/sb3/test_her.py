@@ -148,6 +148,8 @@ def test_a_pickle_keeps_all_but_the_env(copy_info_dict):
     with pytest.raises(AssertionError, match=r"with a VecEnv.*set_env"):
         loaded.sample(4)
     loaded.set_env(env)
+    with pytest.warns(UserWarning, match="will be truncated"):  # The env is about to be reset.
+        theirs.truncate_last_trajectory()
     assert_alike_after_every_add(env, loaded, theirs)
 
 
@@ -205,7 +207,7 @@ def test_save_and_resume(truncate, tmp_path):
         model.learn(24).save(tmp_path / "model")
         assert (model.replay_buffer._current_ep_start != model.replay_buffer.pos).any()
         model.save_replay_buffer(tmp_path / "buffer")
-        resumed = sb3.DQN.load(tmp_path / "model", env=model.env, device="cpu")
+        resumed = sb3.DQN.load(tmp_path / "model", model.env, "cpu", force_reset=truncate)
         with pytest.warns(UserWarning, match="will be truncated") if truncate else nullcontext():
             resumed.load_replay_buffer(tmp_path / "buffer", truncate_last_traj=truncate)
         return resumed.learn(24, reset_num_timesteps=False)

@@ -5,14 +5,25 @@ from functools import partial
 import numpy as np
 import pytest
 from gymnasium import spaces
-from stable_baselines3 import DQN, SAC
+from stable_baselines3 import DQN, SAC, HerReplayBuffer
 from stable_baselines3.common import buffers as stock
+from stable_baselines3.common.callbacks import ConvertCallback
 from stable_baselines3.common.vec_env import VecNormalize
 
+from goals import goal_env
 from oracle import assert_same_bits, assert_same_contents, assert_same_draws
-from torchxb.sb3 import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
+from torchxb.compat import CompressedReplayBuffer
+from torchxb.sb3 import (
+    DictReplayBuffer,
+    NStepReplayBuffer,
+    PrioritizedReplayBuffer,
+    ReplayBuffer,
+    compressed,
+)
 from toys import image_space, toy_env, transitions
 from training import assert_same_weights, new_model
+
+pytestmark = pytest.mark.filterwarnings("ignore:`n_steps=.` is ignored")
 
 ACTIONS = spaces.Discrete(3)
 
@@ -95,7 +106,6 @@ def test_one_step_has_no_discounts_as_in_sb3s_algorithms():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"n_steps": 3}, r"need gamma.*replay_buffer_kwargs=\{'n_steps': 3, 'gamma'"),
         *[({"n_steps": n, "gamma": 0.9}, "whole number from 1") for n in (0, 2.5, "3", True)],
         *[({"n_steps": 3, "gamma": g}, "from 0 to 1") for g in (-0.1, 99, "0.9", float("nan"))],
     ],
@@ -113,3 +123,57 @@ def test_training_ends_in_sb3s_weights(cls, algorithm, toy):
         lambda: new_model(algorithm, env(), cls, {"n_steps": 3, "gamma": 0.9}, gamma=0.9),
         lambda: new_model(algorithm, env(), n_steps=3, gamma=0.9),
     )
+
+
+class Subclass(ReplayBuffer):
+    def __init__(self, size, observation_space, action_space, **options):
+        super().__init__(size, observation_space, action_space, **options)
+
+
+def first_return(buffer):
+    """The return from the first of six steps that each have a reward of 1."""
+    obs = np.zeros(buffer.obs_shape)
+    for _ in range(6):
+        buffer.add(obs, obs, [0] * buffer.n_envs, 1, False, [{}] * buffer.n_envs)
+    return round(buffer._get_samples(np.array([0])).rewards.item(), 4)
+
+
+@pytest.mark.parametrize("algorithm", [DQN, compressed(DQN)], ids=["plain", "compressed"])
+@pytest.mark.parametrize(
+    "cls",
+    [ReplayBuffer, NStepReplayBuffer, PrioritizedReplayBuffer, CompressedReplayBuffer, Subclass],
+)
+@pytest.mark.parametrize(
+    ("n_steps", "kwargs", "expected"),
+    [(5, {}, 4.0951), (1, {"n_steps": 5}, 4.0951), (5, {"n_steps": 2}, 1.9), (2, {"gamma": 1}, 2)],
+)
+def test_a_buffer_takes_from_its_model_what_it_is_not_given(
+    algorithm, cls, n_steps, kwargs, expected
+):
+    model = new_model(algorithm, toy_env("vector"), cls, kwargs, n_steps=n_steps, gamma=0.9)
+    assert first_return(model.replay_buffer) == expected
+
+
+def test_swapping_the_class_keeps_sb3s_weights():
+    model = partial(new_model, DQN, n_steps=5, gamma=0.9)
+    assert_same_weights(
+        lambda: model(toy_env("grey"), ReplayBuffer), lambda: model(toy_env("grey"))
+    )
+
+
+def test_a_buffer_that_the_model_does_not_build_takes_nothing_from_it():
+    class Copying(DQN):
+        def train(self, **_):
+            built.append(ReplayBuffer.from_sb3(make(stock.ReplayBuffer, self.env)).converted(8))
+
+    built, env = [], toy_env("vector")
+    callback = ConvertCallback(lambda *_: built.append(make(ReplayBuffer, env)) or True)
+    new_model(Copying, env, n_steps=5).learn(24, callback)
+    assert [buffer.n_steps for buffer in built] == [1] * 13
+    with pytest.raises(ValueError, match="n_steps=3 needs gamma"):
+        make(ReplayBuffer, env, n_steps=3)
+
+
+def test_her_refuses_a_models_n_steps():
+    with pytest.raises(ValueError, match="no n-step returns, and the model has n_steps=3"):
+        new_model(compressed(DQN), goal_env("points"), HerReplayBuffer, n_steps=3)

@@ -8,7 +8,8 @@ from stable_baselines3.common import buffers
 
 import torchxb.sb3 as ours
 from goals import goal_env
-from oracle import assert_same_contents, assert_same_draws
+from oracle import assert_same_contents, assert_same_draws, contents
+from torchxb import FormatError, TensorBuffer
 from torchxb.sb3 import PrioritizedReplayBuffer, compressed
 from toys import toy_env
 from training import new_model
@@ -127,12 +128,55 @@ def test_load_replaces_a_rollouts_keywords_and_optimize_memory_usage(tmp_path):
         (buffers.DictReplayBuffer, "dict"),
     ],
 )
-def test_a_class_of_sb3_ignores_the_models_n_steps_as_in_sb3(buffer_class, toy, tmp_path):
-    stock, model = (
-        dqn(buffer_class, toy=toy, algorithm=algorithm, n_steps=5, gamma=0.5).learn(20)
-        for algorithm in (DQN, compressed(DQN))
-    )
-    assert_same_draws(model.replay_buffer, stock.replay_buffer)
+def test_a_class_of_sb3_takes_the_models_n_steps_too(buffer_class, toy, tmp_path):
+    model = dqn(buffer_class, toy=toy, n_steps=5, gamma=0.5)
     model.save(tmp_path / "model")
-    loaded = compressed(DQN).load(tmp_path / "model").replay_buffer
-    assert loaded.n_steps == getattr(stock.replay_buffer, "n_steps", 1)
+    for buffer in model.replay_buffer, compressed(DQN).load(tmp_path / "model").replay_buffer:
+        assert (buffer.n_steps, buffer.gamma) == (5, 0.5)
+
+
+@pytest.mark.parametrize("algorithm", [DQN, None], ids=["plain", "compressed"])
+@pytest.mark.parametrize(("saved", "wanted"), [(1, 5), (3, 5), (5, 1)])
+def test_a_loaded_buffer_takes_the_models_n_steps_and_gamma(saved, wanted, algorithm, tmp_path):
+    saver = dqn(algorithm=algorithm, n_steps=saved).learn(20)
+    buffer = handed_over(saver, dqn(n_steps=wanted, gamma=0.5), tmp_path)
+    expected = dqn(algorithm=DQN, n_steps=wanted, gamma=0.5).replay_buffer
+    vars(expected).update({name: np.array(value) for name, value in contents(buffer).items()})
+    assert_same_draws(buffer, expected, lambda each: each.sample(64)[:5])
+
+
+def test_a_buffer_with_no_n_step_returns_is_refused_by_an_n_step_model(tmp_path):
+    with pytest.raises(ValueError, match="the model has n_steps=3"):
+        handed_over(dqn(sb3.HerReplayBuffer), dqn(n_steps=3), tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:The last trajectory")
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {},
+        {"toy": "dict"},
+        {"n_steps": 3},
+        *(
+            {"buffer_class": cls}
+            for cls in (sb3.HerReplayBuffer, PrioritizedReplayBuffer, Subclass)
+        ),
+    ],
+    ids=str,
+)
+def test_load_replay_buffer_reads_what_save_wrote(arguments, tmp_path):
+    saver = dqn(**arguments).learn(40)
+    saver.replay_buffer.save(tmp_path / "buffer.zip")
+    saver.save_replay_buffer(tmp_path / "buffer.pkl")
+    models = [dqn(**arguments, options={"max_bytes": 1e9}) for _ in range(2)]
+    for model, name in zip(models, ("buffer.zip", "buffer.pkl"), strict=True):
+        model.load_replay_buffer(tmp_path / name)
+        assert type(model.replay_buffer) is type(saver.replay_buffer)
+        assert model.replay_buffer.max_bytes == 10**9
+    assert_same_draws(*(model.replay_buffer for model in models))
+
+
+def test_load_replay_buffer_names_another_kind_of_file(tmp_path):
+    TensorBuffer(3).save(tmp_path / "buffer")
+    with pytest.raises(FormatError, match="holds a TensorBuffer, not an SB3 replay buffer"):
+        dqn().load_replay_buffer(tmp_path / "buffer")

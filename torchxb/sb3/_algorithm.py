@@ -1,12 +1,12 @@
 """`compressed`, which gives an algorithm the torchxb buffer that matches the one SB3 would pick."""
 
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar, SupportsIndex, TypeVar
 
 from gymnasium import spaces
-from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common import buffers
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
@@ -15,8 +15,8 @@ from typing_extensions import Unpack
 
 from torchxb._core.options import Options, OptionValues
 from torchxb.sb3._base import CompressedBuffer
-from torchxb.sb3._choice import choose, is_stock
-from torchxb.sb3._resume import fitted
+from torchxb.sb3._choice import choose
+from torchxb.sb3._resume import fitted, is_archive, read_archive
 
 AlgorithmT = TypeVar("AlgorithmT", bound=BaseAlgorithm)
 
@@ -27,7 +27,7 @@ def compressed(algorithm: type[AlgorithmT], **options: Unpack[OptionValues]) -> 
     It takes the algorithm's own arguments, and trains to the same weights from the same seed. Its
     saved models load in plain SB3, and it loads theirs.
 
-    :param algorithm: A class of SB3 or sb3-contrib, such as `DQN` or `RecurrentPPO`, or a subclass
+    :param algorithm: A class of SB3, sb3-contrib or SBX, such as `DQN`, or a subclass
     :param options: Keyword options for the buffer, such as `codec` and `max_bytes`
     :return: The subclass
     :raises TypeError: If `algorithm` is not a class with a replay or a rollout buffer
@@ -87,7 +87,7 @@ class _Compressed:
         **kwargs: Any,
     ) -> Any:
         """SB3's method. Its keywords and `custom_objects` also replace torchxb's saved settings."""
-        kwargs["_torchxb_replaced"] = {*(custom_objects or ()), *kwargs}  # for `choose`
+        kwargs["_torchxb_replaced"] = {*(custom_objects or ()), *kwargs}  # `choose` reads this.
         return super().load(path, env, device, custom_objects, *args, **kwargs)  # type: ignore[misc]
 
     def _excluded_save_params(self) -> list[str]:
@@ -102,53 +102,45 @@ class _Compressed:
 
 class _OffPolicy(_Compressed):
     def _setup_model(self: Any) -> None:
-        given = self.replay_buffer_class
         is_dict = isinstance(self.observation_space, spaces.Dict)
-        is_her = given is not None and issubclass(given, HerReplayBuffer)
         default = "NStepReplayBuffer" if self.n_steps > 1 else "ReplayBuffer"
-        buffer_class, kwargs = choose(self, "replay", "DictReplayBuffer" if is_dict else default)
-        moved = self._torchxb_buffer  # See Note [A saved model does not need torchxb].
-        # As in SB3, the model's `n_steps` reaches neither HER nor a class of SB3 that was named.
-        names_stock_class = is_stock(given) and not moved["class"]
-        has_n_steps = self.n_steps > 1 and not (is_her or names_stock_class)
-        kwargs = {"optimize_memory_usage": self.optimize_memory_usage} | kwargs
-        if has_n_steps:
-            kwargs = {"n_steps": self.n_steps, "gamma": self.gamma} | kwargs
-        if is_her:
-            assert self.env is not None, "You must pass an environment when using `HerReplayBuffer`"
-            kwargs["env"] = self.env
-        if self.replay_buffer is None:  # SB3 then makes none of its own.
-            sizes = self.buffer_size, self.observation_space, self.action_space
-            self.replay_buffer = buffer_class(
-                *sizes, device=self.device, n_envs=self.n_envs, **kwargs
-            )
-
-        # SB3 would refuse `n_steps` on a Dict space, or warn that it is ignored when it is not.
-        is_used = has_n_steps or kwargs.get("n_steps") == self.n_steps
-        class_for_sb3 = self.replay_buffer_class
-        with _replaced(self, n_steps=1 if is_used else self.n_steps):
+        default = "DictReplayBuffer" if is_dict else default
+        buffer_class, kwargs = choose(self, "replay", default)
+        optimize = kwargs.pop("optimize_memory_usage", self.optimize_memory_usage)
+        ours = {"replay_buffer_class": buffer_class, "replay_buffer_kwargs": kwargs}
+        with _replaced(self, **ours, optimize_memory_usage=optimize), warnings.catch_warnings():
+            # SB3 says this of any class that it is given, but torchxb's take the model's n_steps.
+            warnings.filterwarnings("ignore", r"`n_steps=\d+` is ignored")
             super()._setup_model()  # type: ignore[misc]
         _require_compressed(self, self.replay_buffer)
 
-        # Where there was no class, SB3 has now recorded its one-step class, which would be saved.
-        if has_n_steps and not is_dict:
-            self.replay_buffer_class = class_for_sb3
-        elif has_n_steps and class_for_sb3 is None:  # Plain SB3 loads a Dict model only with it.
-            moved["class"] = buffer_class.__name__
+        # See Note [A saved model does not need torchxb]. Plain SB3 loads a model with n_steps on a
+        # Dict space only if it names a class, and on any other space uses n_steps only if not.
+        if self.replay_buffer_class is None and default != "NStepReplayBuffer":
+            self.replay_buffer_class = getattr(buffers, default)
         if self.optimize_memory_usage and not _sb3_can_optimize(self, kwargs):
-            self.optimize_memory_usage, moved["kwargs"]["optimize_memory_usage"] = False, True
+            self.optimize_memory_usage = False
+            self._torchxb_buffer["kwargs"]["optimize_memory_usage"] = True
 
-    def load_replay_buffer(self: Any, *args: Any, **kwargs: Any) -> None:
-        """SB3's method, which here also compresses a buffer that plain SB3 saved.
+    def _setup_learn(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(self.replay_buffer, CompressedBuffer):  # `learn` may reset the environment.
+            self.replay_buffer._may_have_restarted = True  # type: ignore[attr-defined]
+        return super()._setup_learn(*args, **kwargs)  # type: ignore[misc]
 
-        The loaded buffer takes the model's options, and its kind if that is one that SB3 lacks.
+    def load_replay_buffer(self: Any, path: Any, truncate_last_traj: bool = True) -> None:
+        """SB3's method, which here also reads what plain SB3 or `buffer.save` wrote.
+
+        The loaded buffer is compressed, and takes the model's options, `n_steps` and `gamma`.
         """
         earlier = self.replay_buffer
         is_compressed = isinstance(earlier, CompressedBuffer)
         options = earlier._store.options if is_compressed else Options(**self._buffer_options)
         try:
-            super().load_replay_buffer(*args, **kwargs)  # type: ignore[misc]
-            self.replay_buffer = fitted(self.replay_buffer, earlier, options)
+            if is_archive(path):
+                self.replay_buffer = read_archive(path, self, truncate_last_traj)
+            else:
+                super().load_replay_buffer(path, truncate_last_traj)  # type: ignore[misc]
+            self.replay_buffer = fitted(self.replay_buffer, self, earlier, options)
         except BaseException:
             self.replay_buffer = earlier
             raise

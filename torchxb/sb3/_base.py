@@ -8,12 +8,14 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.buffers import BaseBuffer
+from stable_baselines3.common.utils import get_device
 
 from torchxb._core.array import Column, field_name
 from torchxb._core.attributes import assign, attributes_of
 from torchxb._core.field_reader import FieldSpec
 from torchxb._core.options import Options
 from torchxb._core.stats import Stats
+from torchxb._core.values import whole_number
 from torchxb._io import snapshot
 from torchxb._io.archive import refusing_damage
 from torchxb._io.snapshot import ColumnForm
@@ -51,9 +53,7 @@ class CompressedBuffer(StoreOwner, BaseBuffer):
         n_envs: int,
         options: Options,
     ) -> None:
-        for name, count in ("n_envs", n_envs), ("buffer_size", rows):
-            if count < 1:
-                raise ValueError(f"{name} must be at least 1, not {count}")
+        n_envs, rows = positive("n_envs", n_envs), positive("buffer_size", rows)
         BaseBuffer.__init__(self, rows, observation_space, action_space, device, n_envs=n_envs)
         self._attach(Store(options, self.device, self._IN_EPOCHS))
         options.check_fields(self._spaces)
@@ -93,15 +93,16 @@ class CompressedBuffer(StoreOwner, BaseBuffer):
                 self.observations if self._is_dict else {_ONLY_FIELD: self.observations},
                 items=self.size() * self.n_envs,
                 capacity=self.buffer_size * self.n_envs,
-                device=torch.device(self.device),
+                device=self._device(),
             )
 
     def __getstate__(self) -> dict[str, Any]:
         with self._store.lock:
             left_out = {*self._DERIVED, *self._OBSERVATIONS, *self._SMALL}
             kept = {k: v for k, v in attributes_of(self).items() if k not in left_out}
-            state = snapshot.dump(self._store, self._columns()) | self._extra_state()
-            return state | {"attributes": _copy_arrays(kept)}
+            state = snapshot.capture(self._store, self._columns()) | self._extra_state()
+            state["attributes"] = _copy_arrays(kept)
+        return snapshot.in_memory(state)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         with refusing_damage():
@@ -128,14 +129,17 @@ class CompressedBuffer(StoreOwner, BaseBuffer):
                 self.__dict__.setdefault(name, {})[key] = column
 
     def _use_options(self, options: Options) -> None:
-        """Gives a buffer that was just unpickled other options, with the same codec."""
+        """Gives a buffer that was just loaded other options. Its codec stays."""
         self._store.set_budget(options.max_bytes)
-        if self._store.options != (in_memory := replace(options, directory=None)):
-            state = snapshot.dump(self._store, self._columns())
-            self._store, columns = snapshot.load(state, self._IN_EPOCHS, in_memory)
+        if self._store.options != replace(options, codec=self._store.options.codec):
+            state = snapshot.in_memory(snapshot.capture(self._store, self._columns()))
+            self._store, columns = snapshot.load(state, self._IN_EPOCHS, options)
             self._set_columns(columns)
-        if options.directory is not None:
-            self._store.move_to_directory(str(options.directory))
+
+    def _before_changing(self, columns: list[Any], rows: Any) -> None:
+        """Lets a save in another thread keep rows that are not changed through `Store.write`."""
+        for hook in self._store.guard.before_write:
+            hook(columns, rows)
 
     def _check_columns(self) -> None:
         """Raises unless each column is there, and fits the spaces and the capacity."""
@@ -214,9 +218,20 @@ class CompressedBuffer(StoreOwner, BaseBuffer):
     def _tensors(self, columns: list[Any], index: Index | None = None) -> list[torch.Tensor]:
         """Turns a batch into tensors on `device`. Its observation columns come first."""
         device = self.device
-        if type(device) is not torch.device:  # Users may assign a string.
-            device = torch.device(device)
+        if type(device) is not torch.device:
+            device = self._device()
         return self._store.tensors(columns, device, index)
+
+    def _device(self) -> torch.device:
+        """Users may assign a string to `device`, including SB3's `"auto"`."""
+        device: torch.device | str = self.device
+        return get_device(device) if device == "auto" else torch.device(device)
+
+
+def positive(name: str, value: Any) -> int:
+    if (count := whole_number(name, value, 0)) < 1:
+        raise ValueError(f"{name} must be at least 1, not {count}")
+    return count
 
 
 def _copy_arrays(values: dict[Any, Any], only_read_only: bool = False) -> dict[Any, Any]:

@@ -8,7 +8,7 @@ the infos that it may read are gone.
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import asdict
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from stable_baselines3.common import buffers
@@ -19,6 +19,7 @@ from torchxb._core import attributes
 from torchxb._core.chunks import in_chunks, regroup
 from torchxb._core.options import OptionValues
 from torchxb._core.values import whole_number
+from torchxb._store.store import Store
 from torchxb.sb3 import _attributes
 from torchxb.sb3._files import SavedBuffer, empty_like
 from torchxb_kernels.interface import Array, Refs
@@ -39,9 +40,20 @@ _KEYWORDS: dict[type, tuple[str, ...]] = {
 class ConvertibleBuffer(SavedBuffer):
     """Gives the replay buffers `from_sb3`, `to_sb3` and `converted`."""
 
+    _DERIVED: ClassVar[tuple[str, ...]] = (*SavedBuffer._DERIVED, "_may_have_restarted")
+
     optimize_memory_usage: bool
     handle_timeout_termination: bool
     n_steps: int
+
+    def _attach(self, store: Store) -> None:
+        super()._attach(store)
+        # If this is True, the next `add` checks whether each open episode goes on.
+        self._may_have_restarted = False
+
+    def _looks_ahead(self) -> bool:
+        """Whether samples use the steps after a transition, so that episodes' ends matter."""
+        return isinstance(self, HerReplayBuffer) or self.n_steps > 1
 
     @classmethod
     def from_sb3(cls, stock: buffers.ReplayBuffer | None, **options: Unpack[OptionValues]) -> Self:
@@ -123,9 +135,8 @@ class ConvertibleBuffer(SavedBuffer):
             if own:
                 unused = empty_like(self, type(self), unchanged)
                 _attributes.move(self, own, copy, unused, slots[order])
-            # Only n-step returns and HER look beyond a transition, and must not look across a cut.
-            looks_ahead = isinstance(copy, HerReplayBuffer) or copy.n_steps > 1
-            _add_all(self, slots[order], copy, is_cut & looks_ahead, self._library_class().add)
+            is_cut &= copy._looks_ahead()
+            _add_all(self, slots[order], copy, is_cut, self._library_class().add)
             copy._finish_copy(self, slots[order])
         return copy
 
@@ -142,6 +153,7 @@ class ConvertibleBuffer(SavedBuffer):
 
     def _finish_copy(self, source: Any, slots: Refs) -> None:
         """Copies what `add` does not, once these slots of `source` are this buffer's first ones."""
+        self._may_have_restarted = getattr(source, "_may_have_restarted", False)
 
 
 def _slots_by_age(buffer: Any) -> Refs:

@@ -11,7 +11,6 @@ from stable_baselines3.her import HerReplayBuffer
 
 from torchxb._core import attributes
 from torchxb._core.array import Column
-from torchxb._core.errors import warn
 from torchxb._io import archive, mapped, snapshot
 from torchxb._io.archive import refusing_damage
 from torchxb._io.atomic import FilePath
@@ -32,14 +31,13 @@ class SavedBuffer(CompressedBuffer):
     _KIND: ClassVar[str] = "ReplayBuffer"  # The class that can load the file.
     # Keywords of the constructor, each kept in the attribute of its name as a JSON value.
     _ARGUMENTS: ClassVar[tuple[str, ...]] = ("optimize_memory_usage", "handle_timeout_termination")
-    _ARRAYS = ()
 
     not_saved: ClassVar[tuple[str, ...]] = ()
 
     def save(self, path: FilePath) -> None:
         """Writes the buffer, still compressed, with the attributes that a subclass has added.
 
-        If it raises, an older file at `path` is still whole.
+        If it raises, an older file at `path` is still whole. Other threads may go on adding.
 
         :param path: The file's name. `~` is expanded, and no suffix is added
         :raises OSError: If the file cannot be written
@@ -47,7 +45,7 @@ class SavedBuffer(CompressedBuffer):
         """
         with self._store.lock:
             columns = self._saved_columns()
-            state = snapshot.dump(self._store, columns, for_file=True) | {
+            state = snapshot.capture(self._store, columns) | {
                 "kind": self._KIND,
                 "buffer_size": int(self.buffer_size),
                 "n_envs": int(self.n_envs),
@@ -68,16 +66,24 @@ class SavedBuffer(CompressedBuffer):
                 ) from None
             own = self._own_attributes(self)
             state["own_attributes"] = _attributes.dump(self, own, list(columns.values()))
-            archive.write(path, state)
+        archive.write(path, state)
 
     @classmethod
-    def load(cls, path: FilePath, device: torch.device | str = "cpu", mmap: bool = False) -> Self:
+    def load(
+        cls,
+        path: FilePath,
+        device: torch.device | str = "cpu",
+        mmap: bool = False,
+        verify: bool = True,
+    ) -> Self:
         """Reads what `save` wrote. It runs no code from the file.
 
         :param path: The file's name. `~` is expanded
         :param device: Where samples go
         :param mmap: Whether to map the file instead, so that it need not fit in memory and
             processes share it. It is never written: new transitions go to memory
+        :param verify: Whether to read and check the whole file now. False, which needs `mmap`,
+            skips the checksums and checks each item when it is read
         :return: A buffer of this class, with the file's transitions, options and attributes
         :raises FormatError: If the file is damaged, holds another kind of buffer, or is too new
         :raises MemoryError: If the buffer does not fit in memory
@@ -86,7 +92,7 @@ class SavedBuffer(CompressedBuffer):
         """
         if mmap:
             mapped.send_by_path(cls)
-        return cls._from_file(snapshot.read_file(path, cls._KIND, mmap), device)
+        return cls._from_file(snapshot.read_file(path, cls._KIND, mmap, verify), device)
 
     @classmethod
     def _library_class(cls) -> type["SavedBuffer"]:
@@ -117,9 +123,6 @@ class SavedBuffer(CompressedBuffer):
             attributes.restore(buffer, saved, buffer._library_twin(), device)
         for name, value in attributes.to_keep(buffer, buffer._own_attributes(buffer)).items():
             if name not in saved and _attributes.has_column(value, buffer):
-                if state["format"] == 1:
-                    warn(f"The file has no {name!r}, so that is as {cls.__name__}() left it.")
-                    continue
                 raise TypeError(
                     f"the file has no {name!r}, which {cls.__name__} keeps for each transition: "
                     f"list it in not_saved, or pass {cls._KIND}.load(path) to "

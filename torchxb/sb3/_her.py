@@ -44,7 +44,8 @@ class HerReplayBuffer(DictReplayBuffer, her.HerReplayBuffer):
     :param goal_selection_strategy: Where new goals come from: `future`, `final` or `episode`
     :param copy_info_dict: Whether to keep each step's info for `compute_reward`
     :param options: Keyword options of `ReplayBuffer`, such as `codec` and `max_bytes`
-    :raises ValueError: If the space lacks a goal, or its two goals differ in shape
+    :raises ValueError: If the space lacks a goal, its two goals differ in shape, or the model
+        that builds the buffer has `n_steps` above 1
 
     >>> from stable_baselines3 import DQN
     >>> from stable_baselines3.common.envs import BitFlippingEnv
@@ -92,6 +93,11 @@ class HerReplayBuffer(DictReplayBuffer, her.HerReplayBuffer):
             handle_timeout_termination,
             **options,
         )
+        if self.n_steps > 1:
+            raise ValueError(
+                f"HerReplayBuffer has no n-step returns, and the model has n_steps={self.n_steps}: "
+                "give the model n_steps=1"
+            )
         self.env = env
         self.copy_info_dict = copy_info_dict
         self.n_sampled_goal = n_sampled_goal
@@ -159,34 +165,47 @@ class HerReplayBuffer(DictReplayBuffer, her.HerReplayBuffer):
         cursor_updates: list[Assignment],
         done: Any,
         infos: Any,
+        abandoned: Any,
     ) -> None:
         """Updates SB3's record of the episodes, in the same commit as the transition."""
         row, size, starts = self.pos, self.buffer_size, self._current_ep_start
+        for env in abandoned:
+            cursor_updates += self._episode_ended(env, starts[env], row)
+            starts = np.where(self._streams == env, row, starts)
         columns.append(self.ep_start)
         values.append(starts)
         for env in self.ep_length[row].nonzero()[0]:
             # An episode that loses a step can no longer be sampled.
             end = self.ep_start[row, env] + self.ep_length[row, env]
-            cursor_updates.append((self.ep_length, (np.arange(row, end) % size, env), 0))
-        following = (row + 1) % size
+            cursor_updates.append(self._set_length(np.arange(row, end) % size, env, 0))
         for env in conform("dones", done, (self.n_envs,), self.dones.dtype).nonzero()[0]:
-            length = (following - starts[env]) % size
-            steps = (starts[env] + np.arange(length)) % size
-            cursor_updates += (self.ep_length, (steps, env), length), (starts, env, following)
+            cursor_updates += self._episode_ended(env, starts[env], (row + 1) % size)
         if self.copy_info_dict:
             copies = np.empty(self.n_envs, object)
             copies[:] = deepcopy(infos)
             cursor_updates.append((self.infos, row, copies))
 
+    def _episode_ended(self, env: Any, start: int, stop: int) -> list[Assignment]:
+        """The assignments that record an episode in the rows from `start`, up to `stop`."""
+        length = (stop - start) % self.buffer_size
+        steps = (start + np.arange(length)) % self.buffer_size
+        return [self._set_length(steps, env, length), (self._current_ep_start, env, stop)]
+
+    def _set_length(self, rows: Array, env: Any, length: int) -> Assignment:
+        self._before_changing([self.ep_length], rows)
+        return self.ep_length, (rows, env), length
+
     def reset(self) -> None:
         """Empties the buffer, and forgets its episodes."""
         with self._store.lock:
+            self._before_changing([self.ep_length], slice(None))
             self.ep_length[:] = self._current_ep_start[:] = 0
             super().reset()
 
     def truncate_last_trajectory(self) -> None:
         """Ends each unfinished episode as a time limit would, so that it can be sampled."""
         with self._store.lock:
+            self._before_changing([self.ep_length, self.dones, self.timeouts], slice(None))
             super().truncate_last_trajectory()
 
     def sample(  # type: ignore[override]

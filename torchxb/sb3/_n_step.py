@@ -1,9 +1,13 @@
-"""n-step returns, worked out from the rewards and flags, with no observation decoded."""
+"""n-step returns: where their settings come from, and their sums."""
 
+import inspect
 from numbers import Integral, Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from gymnasium import Env
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from torchxb_kernels.interface import Array
 
@@ -14,21 +18,40 @@ class Returns(NamedTuple):
     discounts: Array
 
 
-def check_n_step(n_steps: object, gamma: object) -> None:
+def n_step_settings(n_steps: Any, gamma: Any, default: tuple[int, float | None]) -> tuple[int, Any]:
+    """A new buffer's `n_steps` and `gamma`: as given, or else its model's, or else the `default`.
+
+    SB3 passes neither to a custom class. A buffer that did without them would quietly change the
+    algorithm that it was swapped into.
+    """
+    model = _building_model()
+    if n_steps is None:
+        n_steps = model.n_steps if getattr(model, "n_steps", 1) > 1 else default[0]
     if isinstance(n_steps, bool) or not isinstance(n_steps, Integral) or int(n_steps) < 1:
         raise ValueError(f"n_steps is a whole number from 1 up, not {n_steps!r}")
+    if gamma is None and (n_steps != 1 or default[1] is not None):
+        gamma = getattr(model, "gamma", default[1])
     if gamma is None and n_steps != 1:
-        raise ValueError(
-            "n-step returns need gamma, which SB3 does not pass to a custom buffer: give the "
-            f"algorithm's own in replay_buffer_kwargs={{'n_steps': {n_steps}, 'gamma': ...}}"
-        )
-    if gamma is not None:
-        check_gamma(gamma)
-
-
-def check_gamma(gamma: object) -> None:
-    if not (isinstance(gamma, Real) and 0 <= float(gamma) <= 1):
+        raise ValueError(f"n_steps={n_steps} needs gamma, the algorithm's discount factor")
+    if gamma is not None and not (isinstance(gamma, Real) and 0 <= float(gamma) <= 1):
         raise ValueError(f"gamma is a number from 0 to 1, not {gamma!r}")
+    return int(n_steps), gamma
+
+
+def _building_model() -> Any:
+    """The algorithm that is calling a buffer's constructor, or None.
+
+    A buffer that a callback or an environment builds is not the model's. Nor is one that is being
+    loaded or copied, which `_files.py` builds.
+    """
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__") != "torchxb.sb3._files":
+        is_method = frame.f_code.co_varnames[:1] == ("self",)
+        caller = frame.f_locals.get("self") if is_method else None
+        if isinstance(caller, (OffPolicyAlgorithm, BaseCallback, Env)):
+            return caller if isinstance(caller, OffPolicyAlgorithm) else None
+        frame = frame.f_back
+    return None
 
 
 def n_step_returns(rewards: Array, stops: Array, gamma: float) -> Returns:

@@ -50,8 +50,9 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     :param handle_timeout_termination: Whether samples treat a time limit as not done
     :param alpha: The power: 0 is uniform, even over priorities of 0, and 1 is in plain proportion
     :param beta: How much the weights correct for the priorities: 0 not at all, and 1 fully
-    :param n_steps: Samples hold returns over up to this many steps, and their `discounts`
-    :param gamma: The algorithm's discount factor, which n-step returns need
+    :param n_steps: Samples hold returns over up to this many steps, and their `discounts`. By
+        default, that of the model that builds the buffer, or else 1
+    :param gamma: The discount factor, which n-step returns need. By default, that model's
     :param options: Keyword options of `ReplayBuffer`, such as `codec` and `max_bytes`
     :raises ValueError: If `alpha` or `beta` is negative, or a size or an option is impossible
 
@@ -82,7 +83,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         *,
         alpha: float = 0.6,
         beta: float = 0.4,
-        n_steps: int = 1,
+        n_steps: int | None = None,
         gamma: float | None = None,
         **options: Unpack[OptionValues],
     ) -> None:
@@ -199,6 +200,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
                 )
 
     def _finish_copy(self, source: Any, slots: Refs) -> None:
+        super()._finish_copy(source, slots)
         self._catch_up()
         if isinstance(source, PrioritizedReplayBuffer):
             source._catch_up()

@@ -13,9 +13,12 @@ from stable_baselines3.common.vec_env import VecNormalize
 from torchxb._core.array import Column
 from torchxb._core.backends import Backend
 from torchxb._core.options import Directory, Options, Storage
+from torchxb._core.values import conform, reshaped, whole_number
 from torchxb._delivery.download import on_host
+from torchxb._store.store import Store
+from torchxb.sb3._base import Columns, positive
 from torchxb.sb3._convert import ConvertibleBuffer
-from torchxb.sb3._n_step import check_gamma, check_n_step, n_step_returns
+from torchxb.sb3._n_step import n_step_returns, n_step_settings
 from torchxb_kernels.interface import Array, Assignment
 from torchxb_kernels.selection import Masked
 
@@ -32,8 +35,9 @@ class ReplayBuffer(ConvertibleBuffer, buffers.ReplayBuffer):
     :param n_envs: The number of environments. Each `add` takes a step of them all
     :param optimize_memory_usage: Only changes the random draws, to match SB3's
     :param handle_timeout_termination: Whether samples treat a time limit as not done
-    :param n_steps: Samples hold returns over up to this many steps, and their `discounts`
-    :param gamma: The algorithm's discount factor, which n-step returns need
+    :param n_steps: Samples hold returns over up to this many steps, and their `discounts`. By
+        default, that of the model that builds the buffer, or else 1
+    :param gamma: The discount factor, which n-step returns need. By default, that model's
     :param codec: `auto`, `none`, `rle`, `pixel`, `lz4`, `zstd` or `gzip`, with any level after a
         slash; or a dict of these by Dict key
     :param backend: Who decodes: `auto`, `native`, `numpy`, `torch`, `triton`, `nvcomp` or `metal`
@@ -74,7 +78,7 @@ class ReplayBuffer(ConvertibleBuffer, buffers.ReplayBuffer):
         optimize_memory_usage: bool = False,
         handle_timeout_termination: bool = True,
         *,
-        n_steps: int = 1,
+        n_steps: int | None = None,
         gamma: float | None = None,
         codec: str | Mapping[str, str] = "auto",
         backend: Backend = "auto",
@@ -83,14 +87,17 @@ class ReplayBuffer(ConvertibleBuffer, buffers.ReplayBuffer):
         max_bytes: float | None = None,
         directory: Directory = None,
     ) -> None:
-        check_n_step(n_steps, gamma)
-        self.n_steps, self.gamma = int(n_steps), gamma
-        rows = max(buffer_size // max(n_envs, 1), 1)
+        self.n_steps, self.gamma = n_step_settings(n_steps, gamma, (1, None))
+        rows = max(whole_number("buffer_size", buffer_size, 0) // positive("n_envs", n_envs), 1)
         options = Options(codec, backend, storage, pin_memory, max_bytes, directory)
         self._set_up(rows, observation_space, action_space, device, n_envs, options)
         self.optimize_memory_usage = optimize_memory_usage
         self.handle_timeout_termination = handle_timeout_termination
         self._allocate(self._maybe_cast_dtype(action_space.dtype))
+
+    def _restore(self, state: dict[str, Any], store: Store, columns: Columns) -> None:
+        super()._restore(state, store, columns)
+        self._may_have_restarted = True
 
     def _arguments(self) -> dict[str, Any]:
         values = super()._arguments().items()
@@ -140,8 +147,11 @@ class ReplayBuffer(ConvertibleBuffer, buffers.ReplayBuffer):
             if pos + 1 == self.buffer_size:
                 cursor_updates = [(self, "pos", 0), (self, "full", True)]
             try:
+                abandoned: Any = ()
+                if self._may_have_restarted:
+                    abandoned = self._end_abandoned_episodes(values, cursor_updates)
                 if self._extend_write is not None:
-                    self._extend_write(columns, values, cursor_updates, done, infos)
+                    self._extend_write(columns, values, cursor_updates, done, infos, abandoned)
                 store.write(
                     self._row, columns, values, pos, self._streams, self.full, cursor_updates
                 )
@@ -152,6 +162,27 @@ class ReplayBuffer(ConvertibleBuffer, buffers.ReplayBuffer):
                     f"{error}. This buffer has n_envs={self.n_envs}, and the step has {len(infos)} "
                     f"infos. buffer.converted(n_envs={len(infos)}) makes one to match."
                 ) from None
+
+    def _end_abandoned_episodes(self, values: list[Any], updates: list[Assignment]) -> Any:
+        """Marks a time limit in each open episode that the step in `values` does not continue.
+
+        Otherwise n-step returns and HER's goals would run on into the new episode, as SB3's do.
+        Appends the changes to the `updates` of the step's commit, and returns those environments.
+        """
+        updates.append((self, "_may_have_restarted", False))
+        if not (self._looks_ahead() and self.size() and self.buffer_size > 1):
+            return ()
+        last, differs = (self.pos - 1) % self.buffer_size, np.zeros(self.n_envs, np.bool_)
+        for c, column in enumerate(self._unnest(self.next_observations)):
+            name, expected, given = self._row.names[c], column[last], values[c]
+            if self._row.any_shape >> c & 1:
+                given = reshaped(name, given, expected.shape)
+            given = conform(name, given, expected.shape, expected.dtype)
+            differs |= [a.tobytes() != b.tobytes() for a, b in zip(given, expected, strict=True)]
+        envs = np.flatnonzero(differs & (self.dones[last] == 0))
+        self._before_changing([self.dones, self.timeouts], last)
+        updates += (self.dones, (last, envs), 1), (self.timeouts, (last, envs), 1)
+        return envs
 
     def reset(self) -> None:
         """Empties the buffer. Under `max_bytes` it also clears the rows, to free their memory."""
@@ -311,18 +342,16 @@ class DictReplayBuffer(ReplayBuffer, buffers.DictReplayBuffer):
 class NStepReplayBuffer(ReplayBuffer, buffers.NStepReplayBuffer):
     """SB3's `NStepReplayBuffer` with compressed observations.
 
-    SB3 passes neither `n_steps` nor `gamma` to a custom class: put both in `replay_buffer_kwargs`.
-
     :param args: Positional arguments of `ReplayBuffer`: the size, the two spaces and so on
-    :param n_steps: Samples hold returns over up to this many steps, and their `discounts`
-    :param gamma: The algorithm's discount factor
+    :param n_steps: Samples hold returns over up to this many steps, and their `discounts`. By
+        default, that of the model that builds the buffer if it is above 1, or else 3
+    :param gamma: The discount factor. By default, that model's, or else 0.99
     :param kwargs: Keyword arguments of `ReplayBuffer`, such as `n_envs` and `codec`
     :raises ValueError: If `n_steps` is below 1, or `gamma` is not from 0 to 1
 
     >>> from stable_baselines3 import DQN
     >>> from torchxb.sb3 import NStepReplayBuffer
-    >>> kwargs = {"replay_buffer_kwargs": {"n_steps": 5, "gamma": 0.99}}
-    >>> model = DQN("MlpPolicy", "CartPole-v1", replay_buffer_class=NStepReplayBuffer, **kwargs)
+    >>> model = DQN("MlpPolicy", "CartPole-v1", replay_buffer_class=NStepReplayBuffer)
     >>> model.learn(100).replay_buffer.sample(32).discounts.shape
     torch.Size([32, 1])
     """
@@ -330,8 +359,10 @@ class NStepReplayBuffer(ReplayBuffer, buffers.NStepReplayBuffer):
     __module__ = "torchxb.sb3"
     _KIND = "NStepReplayBuffer"
 
-    def __init__(self, *args: Any, n_steps: int = 3, gamma: float = 0.99, **kwargs: Any) -> None:
-        check_gamma(gamma)
+    def __init__(
+        self, *args: Any, n_steps: int | None = None, gamma: float | None = None, **kwargs: Any
+    ) -> None:
+        n_steps, gamma = n_step_settings(n_steps, gamma, (3, 0.99))
         super().__init__(*args, n_steps=n_steps, gamma=gamma, **kwargs)
 
     def _samples_at(self, rows: Array, envs: Array, env: VecNormalize | None) -> Any:
