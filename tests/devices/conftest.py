@@ -72,7 +72,7 @@ def machine(linux, afresh, monkeypatch, request):
 
     library = request.getfixturevalue("nvcomp_stand_in")
     monkeypatch.setattr("nvidia.libnvcomp.load_library", lambda: library)
-    monkeypatch.setattr(torch.mps, "compile_shader", None)
+    monkeypatch.setattr(torch.mps, "compile_shader", None, raising=False)
     with Machine() as machine:
         machine.install(monkeypatch)
         yield machine

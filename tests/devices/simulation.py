@@ -6,8 +6,9 @@ something waits for it, and fails the test if its source has changed or gone by 
 """
 
 import ctypes
+import os
 import weakref
-from collections import deque
+from collections import Counter, deque
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -40,12 +41,12 @@ class Stream:
         self.in_flight = deque()
         self.landed = 0
         self.waited_for = []
+        machine.all_streams.append(self)
 
-    def record_event(self):
-        return Event(self, self.landed + len(self.in_flight))
-
-    def __ne__(self, other):
-        return other is not None and other is not self  # as torch's streams have it
+    def record_event(self, event=None):
+        event = event or Event(self, 0)
+        event.stream, event.copies = self, self.landed + len(self.in_flight)
+        return event
 
     def query(self):
         return not self.in_flight
@@ -55,11 +56,15 @@ class Stream:
 
     def wait_stream(self, other):
         self.waited_for.append(other)
+        self.in_flight.append((other.record_event(), None))
 
     def land(self, count=float("inf")):
         while self.in_flight and self.landed < count:
             source, sent = self.in_flight.popleft()
             self.landed += 1
+            if isinstance(source, Event):  # another stream's, which this one waits for
+                source.stream.land(source.copies)
+                continue
             if isinstance(source, torch.Tensor):  # a download, whose bytes arrive only now
                 source.copy_(sent)
                 continue
@@ -77,9 +82,11 @@ class Event:
     copies: int
 
     def query(self):
+        assert os.getpid() == self.stream.machine.pid, "a forked child has no CUDA"
         return self.stream.landed >= self.copies
 
     def synchronize(self):
+        assert os.getpid() == self.stream.machine.pid, "a forked child has no CUDA"
         self.stream.machine.syncs += 1
         self.stream.land(self.copies)
 
@@ -87,11 +94,13 @@ class Event:
 class Machine(TorchFunctionMode):
     def __init__(self):
         super().__init__()
-        self.current = 0
+        self.current, self.pid = 0, os.getpid()
+        self.all_streams = []
         self.streams = [Stream(self), Stream(self)]  # the current one of each GPU
         self.pinned = weakref.WeakSet()  # storages
         self.pins = []  # the current GPU at each
-        self.refuses_pins = False
+        self.locked_blocks = Counter()  # by size: those in use, and those that torch has cached
+        self.refuses_pins = self.is_capturing = False
         self.recorded_streams = []
         self.count_afresh()
 
@@ -102,7 +111,7 @@ class Machine(TorchFunctionMode):
 
     def catch_up(self):
         """Lets the devices finish, as they do by themselves."""
-        for stream in self.streams:
+        for stream in self.all_streams:
             stream.land()
 
     def is_pinned(self, address, size=1):
@@ -116,8 +125,17 @@ class Machine(TorchFunctionMode):
         monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
         monkeypatch.setattr(torch.cuda, "current_device", lambda: self.current)
         monkeypatch.setattr(torch.cuda, "current_stream", lambda device: self.streams[device.index])
-        monkeypatch.setattr(torch.accelerator, "current_stream", lambda index: self.streams[index])
+        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: self.is_capturing)
+        monkeypatch.setattr(torch.cuda, "synchronize", lambda device: self.catch_up())
+        for name, stand_in in [
+            ("_cuda_getCurrentRawStream", lambda index: self.streams[index].cuda_stream),
+            ("_host_emptyCache", self._empty_host_cache),
+        ]:
+            monkeypatch.setattr(torch._C, name, stand_in, raising=False)
+        monkeypatch.setattr(torch.mps, "synchronize", lambda: None)
         monkeypatch.setattr(torch.cuda, "device", self._selected)
+        monkeypatch.setattr(torch.cuda, "Stream", lambda device: Stream(self))
+        monkeypatch.setattr(torch.cuda, "stream", self._on_stream)
         monkeypatch.setattr(torch.Tensor, "record_stream", self.recorded_streams.append)
         monkeypatch.setattr(triton_backend, "Launcher", lambda kernel: _Launcher(self, kernel))
         monkeypatch.setattr(pinning, "device_address", lambda at: self.is_pinned(at) and at)
@@ -129,6 +147,14 @@ class Machine(TorchFunctionMode):
             yield
         finally:
             self.current = before
+
+    @contextmanager
+    def _on_stream(self, stream):
+        before, self.streams[self.current] = self.streams[self.current], stream
+        try:
+            yield
+        finally:
+            self.streams[self.current] = before
 
     def _resolved(self, device):
         device = torch.device(device)
@@ -172,6 +198,17 @@ class Machine(TorchFunctionMode):
         if self.refuses_pins:
             raise RuntimeError("CUDA error: out of memory\nand advice")
         self.pinned.add(tensor.untyped_storage())
+        self.locked_blocks |= self._blocks_in_use()
+
+    def _blocks_in_use(self):
+        return Counter(1 << (storage.nbytes() - 1).bit_length() for storage in self.pinned)
+
+    def _empty_host_cache(self):
+        self.locked_blocks = self._blocks_in_use()
+
+    @property
+    def locked_bytes(self):
+        return sum(self.locked_blocks.elements())
 
     def _moved(self, tensor, device, non_blocking=False):
         if device == device_of(tensor):

@@ -1,6 +1,7 @@
 """Who decodes, and what happens when a back end is absent, broken or wrong."""
 
 import pickle
+import re
 import sys
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 
 import torchxb
 from oracle import assert_same_bits
+from torchxb._delivery.device import choice
 from torchxb_kernels.device import Kernels, torch_backend
 from toys import sprite_stacks
 
@@ -146,3 +148,22 @@ def test_the_switch_turns_a_skip_into_a_failure(need, monkeypatch, required, out
     monkeypatch.setenv("TORCHXB_REQUIRE_DEVICES", required)
     with pytest.raises(outcome.Exception):
         need("cuda", False)
+
+
+def test_with_a_broken_triton_resident_pages_are_decoded_by_torch(machine, monkeypatch):
+    monkeypatch.setattr("torchxb_kernels.device.triton_backend.prepare", lambda _: Kernels(crashes))
+    with pytest.warns(RuntimeWarning, match="triton.*no C compiler.*torch back end decodes"):
+        assert decoded_by(device="cuda", codec="rle", storage="device") == "torch"
+
+
+@pytest.mark.parametrize(
+    ("name", "backend", "reason"),
+    [("cuda", "triton", "Triton 3.3 or later.*not 3.0.0"), ("mps", "metal", "torch 2.7 or later")],
+)
+def test_on_an_old_torch_the_host_decodes_and_the_survey_says_why(
+    machine, monkeypatch, name, backend, reason
+):
+    monkeypatch.setattr("triton.__version__", "3.0.0")
+    monkeypatch.delattr(torch.mps, "compile_shader")
+    assert decoded_by(device=name, codec="rle") == "native"
+    assert re.search(reason, choice.survey(torch.device(name))[backend])

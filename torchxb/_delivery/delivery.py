@@ -1,24 +1,25 @@
 """Turns rows of a store's columns into tensors on a device."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.compiler import is_dynamo_compiling
 
-from torchxb._core.backends import DEVICE_BACKENDS, BackendUnavailableError
+from torchxb._core.backends import BackendUnavailableError
 from torchxb._core.errors import warn_once
 from torchxb._core.field_reader import FieldReader
 from torchxb._core.lock import Guard
 from torchxb._core.options import Options
-from torchxb._delivery.device.choice import Choice, resolved
+from torchxb._delivery.device.choice import Choice, require, resolved
 from torchxb._delivery.device.link import Link
-from torchxb._delivery.device.pinning import Pinner
+from torchxb._delivery.device.pinning import Pinner, may_pin_page
 from torchxb._delivery.device.route import Route
 from torchxb._delivery.outputs import Outputs
 from torchxb._delivery.selecting import is_regular, take
 from torchxb_kernels.interface import HostKernels
-from torchxb_kernels.selection import Draw, Index
+from torchxb_kernels.selection import Index
 
 
 class Delivery:
@@ -39,22 +40,35 @@ class Delivery:
         self._guard = guard
         self._in_epochs = in_epochs
         self._pinner = Pinner(device, is_wanted=options.pin_memory is not False)
-        self._device: torch.device | None = None  # the one that the next two are for
-        self._choice: Choice | None = None
+        self._device: torch.device | None = None  # the one that `_route` leads to
         self._route: Route | None = None  # None if the batch stays on the host
-        self._last_asked: torch.device | None = None  # compared by identity, to skip the lookup
-        self._bare_gpu: int | None = None  # the GPU that was current, if that was a bare "cuda"
-        if device is not None and options.backend in DEVICE_BACKENDS:
-            Choice(options.backend, resolved(device), is_resident=False)
+        self._choice: Choice | None = None
+        # A caller usually passes the same object each time, which then need not be looked up.
+        self._last_asked: torch.device | None = None
+        self._gpu_last_meant: int | None = None  # if that was "cuda" with no index
+        if device is not None:
+            require(options.backend, device)
+            self._choice = Choice(options.backend, device, options.storage == "device")
 
     def allocate_page(self, size: int) -> NDArray[np.uint8]:
+        """Pinned only if a kernel is to fetch from it, and the system has room."""
+        self._pinner.release_unread()
+        if not (self._pinner.pins and self._will_fetch() and may_pin_page(size)):
+            return np.empty(size, np.uint8)
         page = self._pinner.allocate(size)
         self._guard.has_pinned_pages |= page.base is not None
         return page
 
+    def _will_fetch(self) -> bool:
+        options, choice = self._options, self._choice
+        if choice is None or self._in_epochs or options.storage == "device":
+            return False
+        codec = options.codec.partition("/")[0] if isinstance(options.codec, str) else "auto"
+        return choice.expects_to_fetch() and (codec == "auto" or bool(choice.expected(codec)))
+
     def release_pinned(self) -> None:
         """Unpins the pages that have been dropped. The next sample or new page would do so too."""
-        self._pinner.release_unread()
+        self._pinner.release_all_returned()
 
     def backend(self, field: FieldReader, device: torch.device, codecs: str) -> str:
         """The names of whoever decodes this field, whose `codecs` are joined by "+"."""
@@ -75,14 +89,14 @@ class Delivery:
     def tensors(
         self, columns: list[Any], index: Index | None, device: torch.device
     ) -> list[torch.Tensor]:
-        """Each `column[index]`, on a device. With no index, the columns are the batch.
-
-        If an index starts with a `Draw`, its other entries are draws of the same shape.
-        """
-        if index and type(index[0]) is not Draw and not is_regular(index):
+        """Each `column[index]`, on a device. With no index, the columns are the batch."""
+        if is_dynamo_compiling():  # A trace would take in the self-check, which would then fail.
+            untraced = torch.compiler.disable(self.tensors)  # type: ignore[no-untyped-call]
+            return cast("list[torch.Tensor]", untraced(columns, index, device))
+        if index and not is_regular(index):
             columns, index = self.take(columns, index), None
         is_same = device is self._last_asked and (
-            self._bare_gpu is None or self._bare_gpu == torch.cuda.current_device()
+            self._gpu_last_meant is None or self._gpu_last_meant == torch.cuda.current_device()
         )
         route = self._route if is_same else self.route_to(device)
         return (route or self.outputs).tensors(columns, index)
@@ -98,7 +112,7 @@ class Delivery:
                 route = Route(link, self._kernels, choice, is_resident, self._in_epochs)
             self._pinner.move_to(target)
             self._device, self._choice, self._route = target, choice, route
-        self._bare_gpu = None if target is device else target.index
+        self._gpu_last_meant = None if target is device else target.index
         self._last_asked = device
         return self._route
 
@@ -107,6 +121,7 @@ class Delivery:
         options, unmet = self._options, []
         is_resident = options.storage == "device"
         try:
+            require(options.backend, device)
             choice = Choice(options.backend, device, is_resident)
         except BackendUnavailableError as error:
             unmet.append(str(error))

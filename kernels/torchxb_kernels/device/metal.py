@@ -18,6 +18,8 @@ _THREADS_PER_TILE = 128  # THREADS, there
 def prepare(device: torch.device) -> Kernels:
     if device.type != "mps":
         raise AbsentError("Metal needs device='mps', on a Mac")
+    if not hasattr(torch.mps, "compile_shader"):
+        raise AbsentError(f"Metal kernels need torch 2.7 or later, not {torch.__version__}")
 
     @cache
     def library() -> Any:

@@ -29,6 +29,10 @@ def prepare(device: torch.device) -> Kernels:
     is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"
     if device.type != "cuda" and not (device.type == "cpu" and is_interpreted):
         raise AbsentError("Triton needs a CUDA or ROCm device, or TRITON_INTERPRET=1 on the CPU")
+    if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 3):  # which brought `tl.gather`
+        raise AbsentError(
+            f"it needs Triton 3.3 or later, which comes with torch 2.7, not {triton.__version__}"
+        )
     tiles, pixels = Launcher(triton_rle.decode_tiles), Launcher(triton_pixel.decode_pixels)
     records = Launcher(triton_fetch.fetch_records)
 

@@ -33,6 +33,5 @@ def plan(
     if made is None:  # the C takes only usual arrays, so NumPy selects, and it plans their bytes
         arrays: list[Selectable] = list(as_bytes(columns, index, sources))
         return plan(arrays, None, sources, outs, kinds, origin, page, start)
-    end, scratch_end, fetches_start, fetched_bytes, listed, unknown_kinds = made
-    sections = list(map(Section._make, listed))
-    return Plan(end, scratch_end, fetches_start, fetched_bytes, sections, unknown_kinds)
+    *sizes, sections, unknown_kinds = made
+    return Plan._make([*sizes, list(map(Section._make, sections)), unknown_kinds])

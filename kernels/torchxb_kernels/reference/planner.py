@@ -80,6 +80,7 @@ class _Planner:
     def __init__(self, sources: list[Source], origin: int, page: Bytes, start: int) -> None:
         self._sources, self._origin, self._page, self._cursor = sources, origin, page, start
         self._scratch_end = len(page) + -len(page) % ALIGNMENT
+        self._staged_bytes = 0
         self._nodes: list[_Node] = []
         self._known: dict[tuple[int, int, int], _Node] = {}
         self._roots: dict[tuple[object, ...], _Node] = {}
@@ -126,9 +127,8 @@ class _Planner:
             sections.append(Section(kind, at, len(jobs), max(lengths), max(places), max(records)))
         fetches_start = self._write_numbers(self._fetches)
         fetched = sum(job.size for job in self._fetches)
-        return Plan(
-            self._cursor, self._scratch_end, fetches_start, fetched, sections[::-1], unknown
-        )
+        sizes = self._cursor, self._scratch_end, fetches_start, fetched, self._staged_bytes
+        return Plan(*sizes, sections[::-1], unknown)
 
     def _node_at(self, source: int, at: int, length: int) -> _Node:
         if (source, at, length) not in self._known:
@@ -158,6 +158,7 @@ class _Planner:
         if places is not None and is_resident:
             return int(places[row]) - self._origin + address - page_address
         if places is None or places[row] != page_address:
+            self._staged_bytes += len(payload)
             return self._write(payload)
         first, end = address - address % SECTOR_BYTES, address + len(payload)
         end += -end % SECTOR_BYTES

@@ -1,5 +1,6 @@
 """Has a device decode full batches under the conditions that would show a race."""
 
+import zlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
@@ -22,11 +23,15 @@ def wrong_bytes(setup: Setup, scene: str, device: torch.device, laps: int) -> in
     """Counts the sampled bytes that differ from those added, over some laps of a ring.
 
     Nothing waits for the device until the end. So each lap releases pages, and each sample takes a
-    staging buffer, while the device has yet to read the earlier ones.
+    staging buffer, while the device has yet to read the earlier ones. Raises WayNotTakenError if
+    the bytes are right but came another way than the setup's.
     """
     film = observations(scene)
-    buffer = TensorBuffer(_CAPACITY, seed=0, **setup.options(device))
-    setup.apply(ring_of(buffer).table.store, device)
+    # With other draws for each, memory that an earlier proof freed cannot hold the answer.
+    seed = zlib.crc32(f"{setup} {scene}".encode())
+    buffer = TensorBuffer(_CAPACITY, seed=seed, **setup.options(device))
+    store = ring_of(buffer).table.store
+    setup.apply(store, device)
     batches, streams = [], _streams(device)
     for lap in range(laps):
         step = (lap * _CAPACITY + np.arange(_CAPACITY)) % FRAMES
@@ -34,14 +39,17 @@ def wrong_bytes(setup: Setup, scene: str, device: torch.device, laps: int) -> in
         for size in _BATCHES:
             with next(streams):
                 _lag(device)
-                batches.append(buffer.sample(size))
+                batches.append(buffer.sample(size, return_ids=True))
     wait_for(device)
     wrong = 0
-    for batch in batches:
-        step = batch["step"].cpu().numpy()
-        wrong += int(np.sum((step < 0) | (step >= FRAMES)))
-        for name, ahead in ("obs", 0), ("next_obs", 1):
-            wrong += int(np.sum(batch[name].cpu().numpy() != film[(step + ahead) % FRAMES]))
+    for batch, ids in batches:  # The ids never left the host.
+        step = ids.numpy() % FRAMES
+        added = {"obs": film[step], "next_obs": film[(step + 1) % FRAMES], "step": step}
+        for name, expected in added.items():
+            sampled = batch[name].cpu().numpy()
+            wrong += int(np.count_nonzero(sampled.view(np.uint8) != expected.view(np.uint8)))
+    if not wrong:
+        setup.confirm(store, device)
     return wrong
 
 

@@ -5,12 +5,17 @@ from typing import Any, NamedTuple
 import torch
 
 from torchxb._core.backends import DEVICE_BACKENDS
+from torchxb._delivery.device.choice import Choice
 from torchxb._store.store import Store
+
+
+class WayNotTakenError(RuntimeError):
+    """A buffer fell back to another way, so its bytes and times say nothing of the one named."""
 
 
 class Setup(NamedTuple):
     backend: str
-    way: str  # of Note [Plans], or "pageable" for staged with nothing pinned, or "decoded" if whole
+    way: str  # a `route.Way`, or "" where batches stay on the host
     codec: str = "auto"
 
     def __str__(self) -> str:
@@ -30,17 +35,26 @@ class Setup(NamedTuple):
         if self.way == "staged" and (route := store.delivery.route_to(device)):
             route.may_fetch = False
 
+    def confirm(self, store: Store, device: torch.device) -> None:
+        """Raises unless every frame that the store has delivered went this way."""
+        route = store.delivery.route_to(device)
+        taken = " and ".join(sorted(route.ways_taken)) if route else ""
+        if taken != self.way:
+            raise WayNotTakenError(f"the frames of '{self}' were {taken or 'never delivered'}")
+
 
 def setups_of(backend: str, device: torch.device) -> list[Setup]:
     if backend not in DEVICE_BACKENDS:
         return [Setup(backend, "" if device.type == "cpu" else "decoded")]
-    ways = ["staged", "resident"]
-    if backend in ("triton", "nvcomp") and device.type == "cuda" and not torch.version.hip:
-        ways = ["fetched", *ways, "pageable"]
+    ways = ["staged", "resident", *["pageable"] * (device.type == "cuda" and backend != "torch")]
+    if Choice(backend, device, is_resident=False).expects_to_fetch():
+        ways.insert(0, "fetched")
     codecs = DEVICE_BACKENDS[backend].codecs if backend == "nvcomp" else ["auto"]
     return [Setup(backend, way, codec) for codec in codecs for way in ways]
 
 
 def wait_for(device: torch.device) -> None:
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
+    if device.type == "mps":
+        torch.mps.synchronize()
+    else:
+        getattr(torch, device.type).synchronize(device)

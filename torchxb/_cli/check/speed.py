@@ -1,12 +1,16 @@
-"""Times the same calls on SB3's buffers and on torchxb's, in turns."""
+"""Times the same calls on SB3's buffers and on torchxb's, in turns.
+
+Once torch's profiler has run, CUPTI stays attached and slows every later launch. So a process takes
+all its `wall_times` before its first `device_times`.
+"""
 
 import warnings
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from statistics import median
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -17,94 +21,132 @@ from torchxb import sb3
 from torchxb._cli.check.scenes import FRAMES, observations
 from torchxb._cli.check.setups import Setup, wait_for
 
+LIMIT = "uncompressed on the device"  # the name of the row that no buffer can beat by much
 _ENVS, _REPLAY_STEPS, _ROLLOUT_STEPS = 8, 600, 128
+_BATCHES = 32, 256
 _PROFILED_CALLS = 10
 
-
-class Times(NamedTuple):
-    """Microseconds for one call. Only CUDA tells of the last two, which may overlap the host's."""
-
-    ready: float  # until the tensors can be read
-    host: float  # until the call returns
-    copy: float | None  # the device's, in copies and in fetching records
-    kernel: float | None
+Call: TypeAlias = Callable[[], Any]
+Times: TypeAlias = dict[str, float]  # microseconds for one call
 
 
-def time_scene(
-    scene: str, setups: list[Setup], device: torch.device, rounds: int
-) -> dict[str, dict[str, Times]]:
-    """By call, and then by buffer with SB3's first."""
-    film = observations(scene)
-    shared: dict[str, Any] = {
-        "observation_space": spaces.Box(0, 255, film.shape[1:], np.uint8),
-        "action_space": spaces.Discrete(4),
-        "device": device,
-        "n_envs": _ENVS,
-    }
-    replays = {"SB3": buffers.ReplayBuffer(_ENVS * _REPLAY_STEPS, **shared)}
-    rollouts = {"SB3": buffers.RolloutBuffer(_ROLLOUT_STEPS, **shared)}
-    for setup in setups:
-        options = shared | setup.options(device)
-        replays[str(setup)] = replay = sb3.ReplayBuffer(_ENVS * _REPLAY_STEPS, **options)
-        setup.apply(replay._store, device)
-        if setup.way in ("", "decoded", "resident"):  # A rollout is always resident if it can be.
-            rollouts[str(setup)] = sb3.RolloutBuffer(_ROLLOUT_STEPS, **options)
-    zeros, values = np.zeros(_ENVS, np.float32), torch.zeros(_ENVS)
-    for step in range(_REPLAY_STEPS):
-        at = step + np.arange(_ENVS) * (FRAMES // _ENVS)
-        obs, next_obs = film[at % FRAMES], film[(at + 1) % FRAMES]
-        for buffer in replays.values():
-            buffer.add(obs, next_obs, zeros, zeros, zeros, [{}] * _ENVS)
-        for rollout in rollouts.values() if step < _ROLLOUT_STEPS else ():
-            rollout.add(obs, zeros, zeros, zeros, values, values)
-    calls: dict[str, Mapping[str, Callable[[], Any]]] = {
-        **{
-            f"sample({n})": {name: partial(b.sample, n) for name, b in replays.items()}
-            for n in (32, 256)
-        },
-        "PPO epoch": {name: partial(_epoch, rollout) for name, rollout in rollouts.items()},
-    }
-    return {call: time_calls(by_buffer, device, rounds) for call, by_buffer in calls.items()}
+class Workload(NamedTuple):
+    observation_space: spaces.Space[Any]
+    action_space: spaces.Space[Any]
+    n_envs: int
+    steps: int
+    transitions: Iterable[tuple[Any, ...]]  # the arguments of each `ReplayBuffer.add`
 
 
-def time_calls(
-    calls: Mapping[str, Callable[[], Any]], device: torch.device, rounds: int
-) -> dict[str, Times]:
-    """Medians. The calls take turns, so that a slow spell slows them all alike."""
-    turns = [
-        {name: _clock(call, device) for name, call in calls.items()} for _ in range(rounds + 2)
-    ]
-    results = {}
-    for name, call in calls.items():
-        ready, host = (median(turn[name][part] for turn in turns[2:]) for part in (0, 1))
-        results[name] = Times(ready, host, *_on_device(call, device))
-    return results
+def made_up(scene: str) -> Workload:
+    film, zeros = observations(scene), np.zeros(_ENVS, np.float32)
+    frames = (step + np.arange(_ENVS) * (FRAMES // _ENVS) for step in range(_REPLAY_STEPS))
+    transitions: Iterable[tuple[Any, ...]] = (
+        (film[at % FRAMES], film[(at + 1) % FRAMES], zeros, zeros, zeros, [{}] * _ENVS)
+        for at in frames
+    )
+    space = spaces.Box(0, 255, film.shape[1:], np.uint8)
+    return Workload(space, spaces.Discrete(4), _ENVS, _REPLAY_STEPS, transitions)
+
+
+class Contest:
+    """SB3's buffers and one of torchxb's for each setup, filled with the same steps."""
+
+    def __init__(self, workload: Workload, setups: list[Setup], device: torch.device) -> None:
+        observation_space, action_space, n_envs, steps, transitions = workload
+        shared = {"observation_space": observation_space, "action_space": action_space}
+        self._arguments: dict[str, Any] = shared | {"device": device, "n_envs": n_envs}
+        self._device, self._ours = device, list[tuple[Setup, Any]]()
+        replays = self._make(buffers.ReplayBuffer, sb3.ReplayBuffer, n_envs * steps, setups)
+        # A rollout is always resident if it can be.
+        setups = [setup for setup in setups if setup.way in ("", "decoded", "resident")]
+        rollouts = self._make(buffers.RolloutBuffer, sb3.RolloutBuffer, _ROLLOUT_STEPS, setups)
+        values = torch.zeros(n_envs, device="cpu")
+        for step, (obs, next_obs, action, reward, done, infos) in enumerate(transitions):
+            for replay in replays.values():
+                replay.add(obs, next_obs, action, reward, done, infos)
+            for rollout in rollouts.values() if step < _ROLLOUT_STEPS else ():
+                rollout.add(obs, action, reward, done, values, values)
+        samplers = {name: replay.sample for name, replay in replays.items()}
+        samplers[LIMIT] = _uncompressed_sampler(replays["SB3"], device)
+        # By call, and then by buffer with SB3's first.
+        self.calls: dict[str, dict[str, Call]] = {
+            f"sample({size})": {name: partial(sample, size) for name, sample in samplers.items()}
+            for size in _BATCHES
+        }
+        self.calls["PPO epoch"] = {name: partial(_epoch, each) for name, each in rollouts.items()}
+
+    def confirm(self) -> None:
+        """Raises if a buffer's batches went another way than its name says."""
+        for setup, buffer in self._ours:
+            setup.confirm(buffer._store, self._device)
+
+    def _make(self, theirs: Any, ours: Any, size: int, setups: list[Setup]) -> dict[str, Any]:
+        made = {"SB3": theirs(size, **self._arguments)}
+        for setup in setups:
+            made[str(setup)] = buffer = ours(size, **self._arguments | setup.options(self._device))
+            setup.apply(buffer._store, self._device)
+            self._ours.append((setup, buffer))
+        return made
+
+
+def _uncompressed_sampler(replay: buffers.ReplayBuffer, device: torch.device) -> Callable[..., Any]:
+    """Keeps what SB3's buffer holds as plain tensors on the device, which torch indexes."""
+    names = "observations", "next_observations", "actions", "dones", "rewards"
+    columns = [torch.from_numpy(getattr(replay, name)).to(device).flatten(0, 1) for name in names]
+
+    def sample(size: int) -> list[torch.Tensor]:
+        rows = torch.randint(len(columns[0]), (size,), device=device)
+        return [column.index_select(0, rows) for column in columns]
+
+    return sample
 
 
 def _epoch(rollout: Any) -> None:
     deque(rollout.get(256), 1)  # A minibatch lives until the next is made, as in training.
 
 
-def _clock(call: Callable[[], Any], device: torch.device) -> tuple[float, float]:
+def wall_times(calls: Mapping[str, Call], device: torch.device, rounds: int) -> dict[str, Times]:
+    """The medians until the tensors are "ready" to read, and until the "host" has returned.
+
+    The calls take turns, so that a slow spell slows them all alike. Two more rounds warm them up.
+    """
+    turns = [
+        {name: _clock(call, device) for name, call in calls.items()} for _ in range(rounds + 2)
+    ]
+    return {
+        name: {part: median(turn[name][part] for turn in turns[2:]) for part in ("ready", "host")}
+        for name in calls
+    }
+
+
+def _clock(call: Call, device: torch.device) -> Times:
     start = perf_counter()
     call()
     returned = perf_counter()
     wait_for(device)
-    return (perf_counter() - start) * 1e6, (returned - start) * 1e6
+    return {"ready": (perf_counter() - start) * 1e6, "host": (returned - start) * 1e6}
 
 
-def _on_device(call: Callable[[], Any], device: torch.device) -> tuple[float | None, float | None]:
-    """The mean time in copies and in other kernels, if the profiler sees the device."""
-    if device.type != "cuda":
-        return None, None
-    with warnings.catch_warnings(action="ignore"):  # The profiler gives advice on its schedules.
+def can_profile(device: torch.device) -> bool:
+    """False for a build of torch without CUPTI, too."""
+    activities = torch.profiler.supported_activities()  # type: ignore[no-untyped-call]
+    return device.type == "cuda" and torch.profiler.ProfilerActivity.CUDA in activities
+
+
+def device_times(call: Call, device: torch.device) -> Times:
+    """The device's mean time to "copy" or fetch, and in any other "kernel". Empty if unseen."""
+    call()  # The first call may upload a mirror.
+    wait_for(device)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The profiler gives advice on its schedules.
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             for _ in range(_PROFILED_CALLS):
                 call()
                 wait_for(device)
         events = [e for e in profile.events() or () if e.device_type.name == "CUDA"]
-    times = [0.0, 0.0]
+    times = {"copy": 0.0, "kernel": 0.0}
     for event in (event for event in events if not event.name.startswith("torchxb::")):
-        is_copy = event.name.startswith(("Memcpy HtoD", "fetch_records"))
-        times[not is_copy] += event.time_range.elapsed_us() / _PROFILED_CALLS
-    return (times[0], times[1]) if events else (None, None)
+        part = "copy" if event.name.startswith(("Memcpy HtoD", "fetch_records")) else "kernel"
+        times[part] += event.time_range.elapsed_us() / _PROFILED_CALLS
+    return times if events else {}

@@ -9,7 +9,7 @@ Everywhere else copies block. On MPS both pinning and `non_blocking` have corrup
 """
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -24,30 +24,36 @@ from torchxb_kernels.plan import Plan
 
 MOST_IN_FLIGHT = 4  # a host that is further ahead of its device gains nothing
 _FIRST_STAGING_BYTES = 1 << 16
-_ALWAYS_KEPT_BYTES = 1 << 26
+_MOST_PINNED_STAGING_BYTES = 1 << 25  # A larger batch goes up from pageable memory.
+_ALWAYS_KEPT_BYTES = 1 << 26  # A larger buffer is replaced once batches need far less.
 
 
 class Staging(Arena):
+    """The host memory in which one batch is put together."""
+
     def __init__(self, pinner: Pinner) -> None:
         self._pinner = pinner
-        self._address: int | None = None
+        self._is_readable: bool | None = None  # which is asked only if a kernel could fetch
+        self.address = 0
         self.fence: Fence | None = None
+        self.event: torch.cuda.Event | None = None  # recorded again for each batch
         super().__init__(_FIRST_STAGING_BYTES)
 
-    @property
-    def device_address(self) -> int:
-        """Where the current GPU can read the buffer, or 0 if it cannot."""
-        if self._address is None:
-            address = self.bytes.ctypes.data
-            self._address = address if self._pinner.is_readable(address) else 0
-        return self._address
+    def is_readable(self) -> bool:
+        """Whether a kernel on the current GPU can read the buffer at `address`."""
+        if self._is_readable is None:
+            self._is_readable = self._pinner.is_readable(self.address)
+        return self._is_readable
 
     def is_free(self) -> bool:
         return self.fence is None or self.fence.query()
 
     def _allocate(self, size: int) -> Bytes:
-        self._address = None
-        return self._pinner.allocate(1 << (size - 1).bit_length())  # as torch would round it
+        size = 1 << (size - 1).bit_length()  # as torch would round it
+        is_huge = size > _MOST_PINNED_STAGING_BYTES
+        memory = np.empty(size, np.uint8) if is_huge else self._pinner.allocate(size)
+        self._is_readable, self.address = None, memory.ctypes.data
+        return memory
 
 
 class _PageAddresses:
@@ -79,23 +85,23 @@ class Link:
         self._is_queued = device.type == "cuda"
         self._index = device.index
         self._ring: deque[Staging] = deque()  # the least recently sent first
-        self._stream: torch.Stream | None = None
+        # Not a `torch.Stream`, whose events make a context on GPU 0 when they are destroyed.
+        self._stream: torch.cuda.Stream | None = None
+        self._stream_handle: int | None = None
         self._addresses: WeakKeyDictionary[PageTable, _PageAddresses] = WeakKeyDictionary()
 
-    def begin(self, resident: Iterable[torch.Tensor]) -> Staging:
+    def begin(self, resident: Callable[[], Iterable[torch.Tensor]]) -> Staging:
         """Returns a staging buffer that nothing is reading.
 
-        If the caller has changed stream, the new one waits for the old, which may still be using
-        the landing tensor and the `resident` ones.
+        `resident` lists the other tensors on the device that earlier batches have used.
         """
         if self._is_queued:
-            stream, earlier = torch.accelerator.current_stream(self._index), self._stream
-            # Not `!=` alone: a torch stream is neither equal nor unequal to None.
-            if earlier is not None and stream != earlier:
-                stream.wait_stream(earlier)
-                for tensor in (self.landing, *resident):
-                    tensor.record_stream(stream)
-            self._stream = stream
+            refuse_graph_capture()
+            # Triton asks for the handle in the same way. A `Stream` takes microseconds to make.
+            handle = torch._C._cuda_getCurrentRawStream(self._index)
+            if handle != self._stream_handle:
+                self._follow_stream([self.landing, *resident()])
+                self._stream_handle = handle
         ring = self._ring
         if not ring or not ring[0].is_free():
             if len(ring) < MOST_IN_FLIGHT:
@@ -107,6 +113,15 @@ class Link:
         self._pinner.release_unread()
         return ring[0]
 
+    def _follow_stream(self, in_use: list[torch.Tensor]) -> None:
+        """Makes the current stream wait for the last one, which may still use these tensors."""
+        stream = torch.cuda.current_stream(self.device)
+        if self._stream is not None:
+            stream.wait_stream(self._stream)
+            for tensor in in_use:
+                tensor.record_stream(stream)
+        self._stream = stream
+
     def has_room(self, size: int) -> bool:
         """Whether the landing tensor suits this size. If not, this replaces it."""
         if size <= self._landing_bytes <= max(_ALWAYS_KEPT_BYTES, 8 * size):
@@ -116,6 +131,10 @@ class Link:
         self.landing = empty_bytes(size, self.device)
         self._landing_bytes = size
         return False
+
+    def is_pageable(self, staging: Staging) -> bool:
+        """Whether this buffer is not pinned, on a device that would gain from that."""
+        return self._is_queued and staging.bytes.base is None
 
     def page_addresses(self, table: PageTable) -> Refs:
         """The `places` of a `Source` whose pinned pages the GPU is to read."""
@@ -131,16 +150,24 @@ class Link:
         stream, last_fence = self._stream, self._pinner.last_fence
         last_fence[0] = staging.fence = stream
         if plan and fetch:
-            fetch(plan, staging.device_address, self.landing)
+            fetch(plan, staging.address, self.landing)
         else:
             self.send_page(staging.bytes, 0, self.landing[: staging.used])
         if stream is not None:
-            last_fence[0] = staging.fence = stream.record_event()
+            staging.event = last_fence[0] = staging.fence = stream.record_event(staging.event)
         self._ring.rotate(-1)
 
     def send_page(self, page: Bytes, start: int, target: torch.Tensor) -> None:
         source = _as_tensor(page)[start : start + target.shape[0]]
         target.copy_(source, non_blocking=self._is_queued)
+
+
+def refuse_graph_capture() -> None:
+    if torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "a buffer cannot be read while a CUDA graph is being captured, since the host chooses "
+            "each batch: sample outside the graph, and copy the batch into the graph's inputs"
+        )
 
 
 def empty_bytes(size: int, device: torch.device) -> torch.Tensor:

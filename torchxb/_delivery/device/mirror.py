@@ -46,11 +46,10 @@ class Mirror:
 
     def stage(self, field: Field, staging: Staging) -> Update:
         """Finds room for what was appended since the last `apply`, and sends it on its way."""
-        pages = field.pages
-        table, size = pages.table, pages.page_bytes
-        if self._head == pages.head and len(self.places) == len(table.entries):
-            return Update([], pages.head)
-        start, end = self._head - self._head % ALIGNMENT, pages.head + -pages.head % ALIGNMENT
+        table, size, head = field.table, field.table.page_bytes, field.head
+        if self._head == head and len(self.places) == len(table.entries):
+            return Update([], head)
+        start, end = self._head - self._head % ALIGNMENT, head + -head % ALIGNMENT
         numbers = range(start // size, -(-end // size))
         fresh = [number for number in numbers if number in table.pages]
         if len(self.places) != len(table.entries) or any(n not in self._slots for n in fresh):
@@ -63,7 +62,7 @@ class Mirror:
                 pieces.append(Piece(staging.put(page[first:last]), at, last - first))
             else:
                 self._link.send_page(page, first, self.bytes[at : at + last - first])
-        return Update(pieces, pages.head)
+        return Update(pieces, head)
 
     def apply(self, update: Update, upload: torch.Tensor) -> None:
         for staged_at, at, size in update.pieces:
@@ -72,7 +71,7 @@ class Mirror:
 
     def _place(self, field: Field) -> None:
         """Gives each new page a slot, first those of the pages that have gone."""
-        table, size = field.pages.table, field.pages.page_bytes
+        table, size = field.table, field.table.page_bytes
         self._addresses = None
         if len(table.pages) * size > len(self.bytes):
             grown = empty_bytes(self._room_for(field) * size, self._link.device)
@@ -87,9 +86,8 @@ class Mirror:
 
     def _room_for(self, field: Field) -> int:
         """In pages. Growing is rare and bold, since torch keeps each outgrown tensor cached."""
-        held = len(field.pages.table.pages)
+        held = len(field.table.pages)
         if not self._will_grow and not len(self.bytes):
             return held
-        when_full = field.spec.capacity * (field.recent_bytes_per_item() or 0)
-        expected = min(int(when_full) // field.pages.page_bytes, 8 * held)
+        expected = min(int(field.expected_bytes()) // field.table.page_bytes, 8 * held)
         return max(held, expected) * 9 // 8 + 1

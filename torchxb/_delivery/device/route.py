@@ -1,15 +1,16 @@
 """Plans a batch in one staging buffer, sends that, and has it decoded. See Note [Plans]."""
 
+import dataclasses
 import math
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, TypeAlias
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchxb._core.array import by_field
+from torchxb._core.array import by_field, stored_arrays
 from torchxb._core.backends import packer_of
 from torchxb._core.field import Field
 from torchxb._core.field_reader import FieldReader
@@ -17,7 +18,7 @@ from torchxb._delivery.device.decoders import Backends, Decoders
 from torchxb._delivery.device.link import Link, Staging
 from torchxb._delivery.device.mirror import Mirror, Update
 from torchxb._delivery.device.whole import Span, stage_whole, torch_dtype
-from torchxb._delivery.selecting import stored_columns, take
+from torchxb._delivery.selecting import take
 from torchxb_kernels.device import selected
 from torchxb_kernels.format import KINDS, Kind
 from torchxb_kernels.interface import HostKernels
@@ -30,7 +31,13 @@ _RAW, _LIBRARY_KINDS = int(Kind.RAW), {kind for kind in Kind if not KINDS[kind].
 _ON_MPS: dict[Any, Any] = {np.float64: np.float32, np.complex128: np.complex64}
 
 
-class _Part(NamedTuple):
+# How a batch's frames reached the device. Note [Plans] has the first three. "pageable" is staged
+# with nothing pinned, on CUDA, and "decoded" frames were decoded by the host and went up whole.
+Way: TypeAlias = Literal["fetched", "staged", "resident", "pageable", "decoded"]
+
+
+@dataclasses.dataclass(slots=True)
+class _Part:
     """Columns that share a plan."""
 
     columns: list[Any]
@@ -38,12 +45,12 @@ class _Part(NamedTuple):
     fields: dict[FieldReader, list[int]]  # each with the positions of its columns
     outs: list[int]  # where each column goes: an offset in `out`, or with no `out` an address
     out: Tensor | None
-
-
-class _Planned(NamedTuple):
-    plan: Plan
-    source: Tensor | None  # a mirror's bytes, unless the jobs count from the landing tensor
-    updates: list[tuple[Mirror, Update]]
+    # `Route._plan` sets the rest.
+    plan: Plan = dataclasses.field(init=False)
+    records: Tensor | None = dataclasses.field(
+        init=False
+    )  # a mirror's bytes, or None for the landing tensor
+    updates: list[tuple[Mirror, Update]] = dataclasses.field(init=False)
 
 
 class Route:
@@ -53,6 +60,7 @@ class Route:
         self, link: Link, host: HostKernels, backends: Backends, is_resident: bool, in_epochs: bool
     ) -> None:
         self.may_fetch = True  # `torchxb check` turns this off, to try the staged way too
+        self.ways_taken: set[Way] = set()  # by all batches so far
         self.bytes_sent = 0  # across the bus, for the last batch
         self._link = link
         self._host, self._packer = host, packer_of(host.NAME)
@@ -92,6 +100,7 @@ class Route:
         parts = []
         for field, members in fields.items():
             if not self._decodes(field):
+                self.ways_taken.add("decoded")
                 continue
             columns = [batch[c] for c in members]
             *starts, size = _side_by_side([column.nbytes for column in columns])
@@ -108,52 +117,60 @@ class Route:
     def _deliver(self, parts: list[_Part], whole: list[Any]) -> list[Span]:
         """Decodes the parts. Returns where the `whole` columns lie in the landing tensor."""
         link = self._link
-        staging = link.begin(mirror.bytes for mirror in self._mirrors.values())
-        while True:  # plans depend on the sizes of both buffers, so if one grows they start again
-            size = len(staging.bytes)
+        staging = link.begin(self._resident_tensors)
+        while True:  # Plans depend on the sizes of both buffers, so if one grows they start again.
+            needed = size = len(staging.bytes)
             staging.clear()
             spans = stage_whole(whole, staging, self._narrowed) if whole else []
-            planned = [self._plan(part, staging) for part in parts]
-            needed = max([size, *[each.plan.scratch_end for each in planned]])
+            for part in parts:
+                self._plan(part, staging)
+                needed = max(needed, part.plan.scratch_end)
             if len(staging.bytes) == size and link.has_room(needed):
                 break
 
-        landing, self.bytes_sent = link.landing, staging.used
-        if planned and (plan := planned[0].plan).fetches_start < plan.end:
+        self.bytes_sent = staging.used
+        if parts and (plan := parts[0].plan).fetched_bytes:  # Such a part is the only one.
             link.send(staging, plan, self._decoders.fetch)
             self.bytes_sent += plan.fetched_bytes
+            self.ways_taken.add("fetched")
         else:
             link.send(staging)
-        for part, (plan, source, updates) in zip(parts, planned, strict=True):
-            for mirror, update in updates:
-                mirror.apply(update, landing)
-            records = landing if source is None else source
-            out = landing if part.out is None else part.out
-            for section in plan.sections:
-                decode = self._decoders.by_kind[section.kind].decode
-                if section.kind in _LIBRARY_KINDS:  # from records to scratch
-                    decode(section, landing, records, landing)
-                else:  # from scratch or records to the output
-                    decode(section, landing, landing if section.kind == _RAW else records, out)
+        for part in parts:
+            if part.plan.staged_bytes:
+                self.ways_taken.add("pageable" if link.is_pageable(staging) else "staged")
+            self._launch(part, link.landing)
         return spans
 
-    def _plan(self, part: _Part, staging: Staging) -> _Planned:
+    def _launch(self, part: _Part, landing: Tensor) -> None:
+        for mirror, update in part.updates:
+            mirror.apply(update, landing)
+            self.ways_taken.add("resident")
+        records = landing if part.records is None else part.records
+        out = landing if part.out is None else part.out
+        for section in part.plan.sections:
+            decode = self._decoders.by_kind[section.kind].decode
+            if section.kind in _LIBRARY_KINDS:  # from records to scratch
+                decode(section, landing, records, landing)
+            else:  # from scratch or records to the output
+                decode(section, landing, landing if section.kind == _RAW else records, out)
+
+    def _plan(self, part: _Part, staging: Staging) -> None:
         origin = self._link.landing.data_ptr() if part.out is None else 0
-        sources, updates, source = [], [], None
-        for field, members in part.fields.items():
-            table, places = field.table, None
-            is_resident = False
-            if self._is_resident and isinstance(field, Field):  # Unpacked pages are read only once.
+        sources, part.updates, part.records = [], [], None
+        for reader, members in part.fields.items():
+            table, places, is_resident = reader.table, None, False
+            # Pages that came from another process are read only once, so they get no mirror.
+            if self._is_resident and isinstance(reader, Field):
                 mirror, is_resident = self._mirror_of(table), True
-                updates.append((mirror, mirror.stage(field, staging)))
+                part.updates.append((mirror, mirror.stage(reader, staging)))
                 places = mirror.places if part.out is not None else mirror.addresses()
                 # A field of nothing but zeros has no pages, and kernels take no empty tensors.
-                source = mirror.bytes if part.out is not None and len(table.pages) else None
-            elif origin and self.may_fetch and staging.device_address and self._decoders.fetch:
+                part.records = mirror.bytes if part.out is not None and table.pages else None
+            elif origin and self._can_fetch(staging):
                 places = self._link.page_addresses(table)
             sources.append(Source(table, members, places, is_resident))
 
-        columns, index, decoders = stored_columns(part.columns), part.rows, self._decoders
+        columns, index, decoders = stored_arrays(part.columns), part.rows, self._decoders
         while True:
             plan = self._packer.plan(
                 columns,
@@ -167,15 +184,24 @@ class Route:
             )
             if not any(plan.unknown_kinds):
                 staging.extends_to(plan.end)
-                return _Planned(plan, source, updates)
+                part.plan = plan
+                return
             if decoders.meet(plan.unknown_kinds):
                 continue
             # The host decodes what the device cannot, and the plan then reads that from staging.
             columns = self._host.take(columns, index) if index else columns
-            index = source = None
+            index = part.records = None
+            self.ways_taken.add("decoded")
             for s, kinds in enumerate(plan.unknown_kinds):
                 if kinds:
                     sources[s] = self._gather(sources[s], columns, staging, origin)
+
+    def _can_fetch(self, staging: Staging) -> bool:
+        """Asks in this order so that nothing is compiled, or asked of CUDA, in vain."""
+        copier = self._decoders.copier
+        if not (self.may_fetch and copier and copier.fetch and staging.is_readable()):
+            return False
+        return self._decoders.fetch is not None
 
     def _gather(self, source: Source, columns: list[Any], staging: Staging, origin: int) -> Source:
         """Copies a field's records to staging, and points its `columns` there."""
@@ -198,6 +224,9 @@ class Route:
         if decoders.copier or kind is None or kind not in _LIBRARY_KINDS:
             return bool(decoders.copier)
         return bool(decoders.for_codec(KINDS[kind].codec))
+
+    def _resident_tensors(self) -> list[Tensor]:
+        return [mirror.bytes for mirror in self._mirrors.values()]
 
     def _mirror_of(self, table: PageTable) -> Mirror:
         mirror = self._mirrors.get(table)

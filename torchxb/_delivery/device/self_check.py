@@ -70,7 +70,7 @@ def check(name: str, kernels: Kernels, subject: str, device: torch.device) -> No
         field = Field(
             spec, Geometry.choose(spec.item_bytes, 1), stored_as, host, Guard(), pinner.allocate
         )
-        block = encode_as(_KINDS[codec], list(frames), Layout(2, axis - 1), image, field.pages.head)
+        block = encode_as(_KINDS[codec], list(frames), Layout(2, axis - 1), image, field.head)
         field.commit(block)
         small = rng.random(len(stacks) + 1, np.float32)
         route = Route(link, host, _Only(codec, kernels), is_resident, in_epochs=False)
@@ -80,6 +80,8 @@ def check(name: str, kernels: Kernels, subject: str, device: torch.device) -> No
         for tensor, expected in zip(tensors, [stacks, small], strict=True):
             if not tensor.is_meta and not np.array_equal(tensor.cpu().numpy(), expected):
                 raise RuntimeError(f"it decoded a known {codec} batch to wrong bytes")
+        if subject == FETCH and route.ways_taken != {"fetched"}:
+            raise RuntimeError("it got no pinned memory that the GPU can read in place")
 
 
 def encode_as(

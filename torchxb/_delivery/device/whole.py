@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torchxb._core.array import by_field
+from torchxb._core.array import by_field, refs_of
 from torchxb._delivery.packed import Arena
 
 
@@ -37,7 +37,7 @@ def stage_whole(columns: list[Any], staging: Arena, narrowed: Mapping[Any, Any])
             outs = [
                 np.ndarray(span.shape, span.dtype, staging.bytes, span.start) for span in places
             ]
-            field.decode([columns[c]._refs for c in members], outs)
+            field.decode([refs_of(columns[c]) for c in members], outs)
     for c, column in enumerate(columns):
         if c not in spans:
             array = np.asarray(column, narrowed.get(column.dtype.type))

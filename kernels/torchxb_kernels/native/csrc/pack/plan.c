@@ -153,6 +153,7 @@ static void place_nodes(Planner *p) {
             fetch_node(p, node);
         } else {
             node->offset = (int64_t)p->page->cursor;
+            p->staged_bytes += node->record.size;
             uint8_t *to = claim(p->page, node->record.size, 0);
             if (to) copy_soon(&copier, to, node->record.payload, node->record.size);
         }

@@ -69,7 +69,7 @@ typedef struct {
     List nodes, frames, uses, fetches;
     Map nodes_by_address, roots_by_digest;
     Section sections[KIND_COUNT];
-    uint64_t scratch_end, fetches_start, fetched_bytes;
+    uint64_t scratch_end, fetches_start, fetched_bytes, staged_bytes;
     int status; /* 0, or the first negative error */
 } Planner;
 
