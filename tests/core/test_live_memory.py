@@ -209,7 +209,7 @@ OVERSIZED = {
 @pytest.mark.parametrize("item", OVERSIZED.values(), ids=OVERSIZED)
 def test_an_item_over_the_size_limit_is_refused_before_it_is_converted(item):
     message = "'x' takes 268,435,464 bytes, and the most is 268,435,456"
-    with mock.patch("torchxb._table.schema.as_array", side_effect=AssertionError):
+    with mock.patch("torchxb._table.leaf.as_array", side_effect=AssertionError):
         with pytest.raises(ValueError, match=message):
             TensorBuffer(1).add({"n": [1], "x": item})
         with pytest.raises(ValueError, match=message):

@@ -16,7 +16,8 @@ def masked(array):
 
 
 def masked_tensor(array):
-    with warnings.catch_warnings(action="ignore"):  # torch calls these a prototype
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch calls these a prototype
         return torch.masked.masked_tensor(torch.tensor(array), torch.tensor(~masked(array).mask))
 
 

@@ -20,7 +20,7 @@ DATA = {
 }
 READS = {
     "sample": lambda buffer, **more: buffer.sample(9, **more),
-    "sequences": lambda buffer, **more: buffer.sample_sequences(5, 2, **more),
+    "sequences": lambda buffer, **more: buffer.sample_sequences(5, 2, "done", **more),
     "minibatches": lambda buffer, **more: next(buffer.minibatches(9, **more)),
     "get": lambda buffer, **more: buffer.get([[49, 20]], **more),
     "priorities": lambda buffer, **more: PrioritizedSampler(buffer).sample(9, **more)[0],

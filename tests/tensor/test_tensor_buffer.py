@@ -260,9 +260,8 @@ def test_a_codec_can_be_chosen_by_field():
     batch = {"a": {"b": DATA["obs"]}, "c": DATA["obs"], "next_c": DATA["next_obs"]}
     fields = filled(data=batch, codec={"a/b": "zstd/1", "c": "lz4"}).stats().fields
     assert [field.codec for field in fields.values()] == ["zstd/1", "lz4", "lz4"]
-    for codec, cause in (({"b": "lz4"}, "the field 'b'"), ({"next_c": "lz4"}, "name 'c' in")):
-        with pytest.raises(ValueError, match=cause):
-            filled(data=batch, codec=codec)
+    with pytest.raises(ValueError, match="the field 'b'"):
+        filled(data=batch, codec={"b": "lz4"})
 
 
 TWO = pick(DATA, slice(2))
@@ -324,7 +323,7 @@ def test_a_refused_first_batch_fixes_no_fields(batch, error, cause):
     ("call", "error", "cause"),
     [
         (lambda: TensorBuffer(0), ValueError, "capacity is at least 1"),
-        (lambda: TensorBuffer(1e6), TypeError, "capacity is a whole number"),
+        (lambda: TensorBuffer(1.5), TypeError, "capacity is a whole number"),
         (lambda: TensorBuffer(9, streams=0), ValueError, "streams is at least 1"),
         (lambda: filled().sample(-1), ValueError, "n is at least 0"),
         (lambda: filled().minibatches(0), ValueError, "n is at least 1"),

@@ -18,7 +18,8 @@ _MOST_AXES = 64  # NumPy refuses anything deeper, such as a list that holds itse
 
 def whole_number(name: str, value: Any, least: int, most: int | None = None) -> int:
     try:
-        number = operator.index(value)
+        is_whole = isinstance(value, float) and value.is_integer()  # People write 1e6.
+        number = int(value) if is_whole else operator.index(value)
     except TypeError:
         raise TypeError(f"{name} is a whole number, not {value!r}") from None
     if number < least:
@@ -42,6 +43,18 @@ def as_array(value: Any) -> Array:
     if isinstance(value, (list, tuple)) and value and isinstance(value[0], torch.Tensor):
         return np.asarray([as_array(part) for part in value])
     return np.asarray(value)
+
+
+def cast(array: Array, dtype: np.dtype[Any]) -> Array:
+    """`array.astype(dtype)`, but raises ValueError if a finite number would become infinite."""
+    if dtype.kind not in "fc" or array.dtype == dtype:
+        return array.astype(dtype, copy=False)
+    try:
+        with np.errstate(over="raise"):
+            return array.astype(dtype)
+    except FloatingPointError:
+        largest = np.abs(array[np.isfinite(array)]).max()
+        raise ValueError(f"{largest} is beyond the range of {dtype}") from None
 
 
 def least_item_bytes(value: Any, is_batch: bool) -> int:
@@ -85,12 +98,15 @@ def reshaped(name: str, value: Any, shape: tuple[int, ...]) -> Array:
 def conform(
     name: str, value: Any, shape: tuple[int, ...], dtype: np.dtype[Any], row_axes: int = 1
 ) -> Array:
-    """`value` as `np.empty(shape, dtype)[...] = value` would leave it. It may be the same array."""
+    """`value` as `np.empty(shape, dtype)[...] = value` would leave it. It may be the same array.
+
+    Unlike NumPy, it refuses a number that a float column is too narrow for.
+    """
     array = None
     try:
-        array = as_array(value)
+        array = cast(as_array(value), dtype)
         if array.shape == shape:
-            return array.astype(dtype, copy=False)
+            return array
         conformed = np.empty(shape, dtype)
         conformed[...] = array
     except (TypeError, ValueError) as error:

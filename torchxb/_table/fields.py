@@ -41,44 +41,69 @@ def walk(item: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
         return
     if not len(item.keys()):
         raise ValueError(f"{name_of(path)!r} is an empty dict, and so has no fields")
-    for key, value in item.items():
+    for key, value in entries(item, path).items():
         if not isinstance(key, str):
             raise TypeError(f"the keys of an item are strings, and {key!r} is not")
         yield from walk(value, (*path, str.__str__(key)))
 
 
-def collect(tree: Any, item: Any, values: list[Any]) -> bool:
+def collect(tree: Any, item: Any, values: list[Any], path: Path = ()) -> bool:
     """Puts each leaf of `item` at its column in `values`. False if the keys are not the tree's."""
     if type(tree) is int:
         values[tree] = item
         return not isinstance(item, Mapping)
     if type(item) is not dict:
-        item = dict(item.items()) if isinstance(item, Mapping) else {}
+        item = entries(item, path) if isinstance(item, Mapping) else {}
     try:
         for key, branch in tree.items():
             if type(branch) is int:
                 values[branch] = item[key]
-            elif not collect(branch, item[key], values):
+            elif not collect(branch, item[key], values, (*path, key)):
                 return False
     except KeyError:
         return False
     return len(item) == len(tree)
 
 
-def without_next(path: Path) -> Iterator[Path]:
-    """The paths whose `next_` partner this would be: `obs` for `next_obs` or `next/obs`."""
-    for at, key in enumerate(path):
-        if key == "next" or key.startswith("next_"):
-            present = () if key == "next" else (key.removeprefix("next_"),)
-            yield path[:at] + present + path[at + 1 :]
+def entries(mapping: Any, path: Path) -> dict[Any, Any]:
+    """A mapping's keys and values. Refuses a lazy stack of TensorDicts that would hide some."""
+    if not (stacked := getattr(mapping, "tensordicts", None)):
+        return dict(mapping.items())
+    first, *others = (entries(one, path) for one in stacked)
+    for other in others:
+        for key in first | other:
+            if key not in first or key not in other:
+                fault = "only some of the stacked TensorDicts have it"
+            elif first[key].shape != other[key].shape:
+                fault = f"it has the shapes {tuple(first[key].shape)} and {tuple(other[key].shape)}"
+            else:
+                continue
+            raise ValueError(
+                f"cannot store {name_of((*path, key))!r}: {fault}. Give unlike agents keys of "
+                "their own, or pad them to be alike"
+            )
+    return dict(mapping.items())
 
 
-def without_synonym(path: Path) -> Iterator[Path]:
-    """The same for the other usual spellings: `obs` for `obs_next` or `new_obs`."""
+def presents(path: Path) -> Iterator[tuple[Path, Path]]:
+    """The paths whose partner this would be: `x` for `next_x`, `next/x`, `x_next` or `new_x`.
+
+    With each comes the start of `path` that stands for `x`, which may be a nested dict.
+    """
+    yield from presents_of_next(path)
     for at, key in enumerate(path):
         for present in (key.removesuffix("_next"), key.removeprefix("new_")):
             if present != key:
-                yield (*path[:at], present, *path[at + 1 :])
+                yield (*path[:at], present, *path[at + 1 :]), path[: at + 1]
+
+
+def presents_of_next(path: Path) -> Iterator[tuple[Path, Path]]:
+    """`presents`, for only the first two spellings."""
+    for at, key in enumerate(path):
+        if key == "next":
+            yield path[:at] + path[at + 1 :], path[: at + 2]
+        elif key.startswith("next_"):
+            yield (*path[:at], key.removeprefix("next_"), *path[at + 1 :]), path[: at + 1]
 
 
 def _tree(places: list[tuple[Path, int]]) -> Any:

@@ -9,7 +9,7 @@ import torch
 from torchxb._core.array import Column
 from torchxb._core.chunks import in_chunks
 from torchxb._core.values import as_array
-from torchxb._table.schema import Leaf
+from torchxb._table.leaf import Leaf
 from torchxb_kernels.interface import Array
 
 
@@ -24,7 +24,7 @@ def mean_std(leaf: Leaf, column: Column, count: int) -> tuple[torch.Tensor, torc
         squares += values.sub_(chunk_mean).square_().sum(0)
         squares += (chunk_mean - mean).square() * (rows.start * share)
         mean += (chunk_mean - mean) * share
-    dtype = _normalized_dtype(leaf.dtype)
+    dtype = _exact_dtype(leaf.dtype)
     return mean.to(dtype, copy=True), (squares / count).sqrt().to(dtype)
 
 
@@ -43,16 +43,21 @@ class Scale:
 
     def apply(self, tensor: torch.Tensor) -> torch.Tensor:
         """Returns the normalised values, and may overwrite `tensor` with them."""
-        place = tensor.device, _normalized_dtype(tensor.dtype)
-        if place not in self._placed:
-            both = (torch.from_numpy(array).to(place[1]) for array in (self.mean, self.std))
-            self._placed[place] = [each.to(tensor.device) for each in both]
-        mean, std = self._placed[place]
-        return tensor.to(place[1]).sub_(mean).div_(std)
+        device, dtype = tensor.device, _exact_dtype(tensor.dtype)
+        result_dtype = torch.float64 if tensor.dtype == torch.float64 else torch.float32
+        if dtype == torch.float64 and device.type == "mps":  # It has no float64.
+            return self.apply(tensor.cpu()).to(device)
+        if (device, dtype) not in self._placed:
+            both = (torch.from_numpy(array).to(dtype) for array in (self.mean, self.std))
+            self._placed[device, dtype] = [each.to(device) for each in both]
+        mean, std = self._placed[device, dtype]
+        return tensor.to(dtype).sub_(mean).div_(std).to(result_dtype)
 
 
-def _normalized_dtype(dtype: torch.dtype) -> torch.dtype:
-    return dtype if dtype == torch.float64 else torch.float32
+def _exact_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The float type to compute in. float32 would round integers above 2**24."""
+    is_wide = dtype.itemsize > (4 if dtype.is_floating_point else 2)
+    return torch.float64 if is_wide else torch.float32
 
 
 def _require_real(leaf: Leaf) -> None:

@@ -1,11 +1,11 @@
 """The form of a TensorBuffer's items: how nested dicts of tensors become columns, and back."""
 
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 import torch
-from torch.masked import is_masked_tensor
 
 from torchxb._core.array import Column
 from torchxb._core.field_reader import FieldSpec
@@ -21,49 +21,14 @@ from torchxb._table.fields import (
     Selection,
     collect,
     name_of,
+    presents,
+    presents_of_next,
     walk,
-    without_next,
-    without_synonym,
 )
+from torchxb._table.leaf import Leaf
 from torchxb_kernels.interface import Array
 
 _SELECTIONS_KEPT = 64
-_NUMPY_NAMES = (
-    "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 "
-    "float16 float32 float64 complex64 complex128"
-)
-_NUMPY_DTYPES = {getattr(torch, name): np.dtype(name) for name in _NUMPY_NAMES.split()}
-_TORCH_DTYPES = {numpy: dtype for dtype, numpy in _NUMPY_DTYPES.items()}
-# The dtypes that NumPy lacks, such as bfloat16, are stored as integers with the same bits.
-_INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
-
-
-class Leaf(NamedTuple):
-    """One field of an item."""
-
-    path: Path  # the keys that lead to it
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-
-    @property
-    def name(self) -> str:
-        return name_of(self.path)
-
-    @property
-    def is_reinterpreted(self) -> bool:
-        """Whether NumPy lacks the dtype, so that the column holds integers in its place."""
-        return self.dtype not in _NUMPY_DTYPES
-
-    @property
-    def stored_dtype(self) -> np.dtype[Any]:
-        return _NUMPY_DTYPES[
-            _INTEGERS_BY_SIZE[self.dtype.itemsize] if self.is_reinterpreted else self.dtype
-        ]
-
-    def convert(self, value: Any) -> Array:
-        if type(value) is torch.Tensor and value.dtype is self.dtype in _NUMPY_DTYPES:
-            return value.numpy(force=True)
-        return _convert(self, self.stored_dtype, value)
 
 
 class Schema:
@@ -77,8 +42,10 @@ class Schema:
         grouped = _groups(self._given, follows)
         self.leaves = [leaf for group in grouped for leaf in group]
         self.names = [leaf.name for leaf in self.leaves]
-        self.groups = [[self.leaves.index(leaf) for leaf in group] for group in grouped]
+        self.by_path = {leaf.path: c for c, leaf in enumerate(self.leaves)}
+        self.groups = [[self.by_path[leaf.path] for leaf in group] for group in grouped]
         self.row_spec = RowSpec(self.names)
+        self.widening = [c for c, leaf in enumerate(self.leaves) if leaf.may_widen]
         self._stored = [(c, leaf.shape, leaf.stored_dtype) for c, leaf in enumerate(self.leaves)]
         self._reinterpreted = {c: x.dtype for c, x in enumerate(self.leaves) if x.is_reinterpreted}
         self._selections: dict[tuple[str, ...], Selection] = {}
@@ -90,43 +57,53 @@ class Schema:
         if isinstance(item, tuple):
             raise TypeError("a tuple would be stored as one array: give its parts names in a dict")
         for path, value in walk(item):  # This comes first, since converting can take seconds.
-            partners = path, *without_next(path), *without_synonym(path)
+            partners = path, *(present for present, _ in presents(path))
             if all(options.codec_for(name_of(one)).label != "plain" for one in partners):
                 check_item_size(name_of(path), least_item_bytes(value, is_batch))
-        leaves = []
-        for path, value in walk(item):
-            shape, dtype = _describe(name_of(path), value)
-            leaves.append(Leaf(path, shape[is_batch:], dtype))
+        leaves = [Leaf.infer(path, value, is_batch) for path, value in walk(item)]
         return cls(leaves, _followers(leaves, options))
 
     def to_json(self) -> list[dict[str, Any]]:
-        return [
-            {
-                "path": list(leaf.path),
-                "shape": list(leaf.shape),
-                "dtype": str(leaf.dtype).removeprefix("torch."),
-                "follows": self._follows.get(leaf.name),
-            }
-            for leaf in self._given
-        ]
+        return [leaf.to_json() | {"follows": self._follows.get(leaf.name)} for leaf in self._given]
 
     @classmethod
     def from_json(cls, described: list[dict[str, Any]]) -> Self:
-        leaves = []
-        for leaf in described:
-            path, shape, dtype = leaf["path"], leaf["shape"], vars(torch).get(leaf["dtype"])
-            if not (
-                isinstance(dtype, torch.dtype)
-                and _is_storable(dtype)
-                and all(type(key) is str for key in path)
-                and all(type(extent) is int and extent >= 0 for extent in shape)
-            ):
-                raise ValueError(f"the description of the field {path!r} is impossible")
-            leaves.append(Leaf(tuple(path), tuple(shape), dtype))
+        leaves = [Leaf.from_json(leaf) for leaf in described]
         if not any("follows" in leaf for leaf in described):  # Format 1 pairs only `next_x`.
             return cls(leaves, _followers(leaves, None))
         follows = {x.name: leaf["follows"] for x, leaf in zip(leaves, described, strict=True)}
         return cls(leaves, {name: first for name, first in follows.items() if first is not None})
+
+    def widened(self, columns: Iterable[int]) -> Self:
+        """The schema in which these columns, and those that share their frames, are float64."""
+        paths = {self.leaves[c].path for g in self.groups if set(g) & set(columns) for c in g}
+        wide = [Leaf(x.path, x.shape, torch.float64) if x.path in paths else x for x in self._given]
+        return type(self)(wide, self._follows)
+
+    @cached_property
+    def pairs(self) -> list[list[tuple[int, int]]]:
+        """The columns of each `x` and its partner, if they are alike. They need not share frames.
+
+        There is one inner list for each `x`, with several pairs if it is a nested dict.
+        """
+        pairs: dict[Path, list[tuple[int, int]]] = {}
+        for first, second, start in self._partners():
+            if _are_alike(self.leaves[first], self.leaves[second]):
+                pairs.setdefault(start, []).append((first, second))
+        return list(pairs.values())
+
+    def with_partner(self, c: int) -> list[int]:
+        """A column and all that are its partners by name, whatever their shapes and dtypes."""
+        found, links = [c], [link[:2] for link in self._partners()]
+        for known in found:  # The list grows, since a partner may have another.
+            found += {c for link in links if known in link for c in link if c not in found}
+        return found
+
+    def _partners(self) -> Iterator[tuple[int, int, Path]]:
+        for c, leaf in enumerate(self.leaves):
+            for present, start in presents(leaf.path):
+                if present in self.by_path:
+                    yield self.by_path[present], c, start
 
     def column_of(self, name: str) -> int:
         if name not in self.names:
@@ -156,22 +133,13 @@ class Schema:
             self._selections[names] = self._selection(columns)
         return self._selections[names]
 
-    def with_partner(self, c: int) -> list[int]:
-        """A column and its `next_` partner, found by name, whether or not they share frames."""
-        path = self.leaves[c].path
-        return [
-            at
-            for at, leaf in enumerate(self.leaves)
-            if at == c or path in without_next(leaf.path) or leaf.path in without_next(path)
-        ]
-
     def field_specs(self, capacity: int, streams: int) -> list[FieldSpec]:
         """Describes the storage of each group of columns."""
         firsts = (self.leaves[group[0]] for group in self.groups)
         return [FieldSpec(x.name, x.shape, x.stored_dtype, capacity, streams) for x in firsts]
 
     def new_columns(self, store: Store, capacity: int, streams: int) -> list[Column]:
-        self._check_codecs(store)
+        store.options.check_fields(self.names)
         specs = zip(self.field_specs(capacity, streams), self.groups, strict=True)
         return [
             c for spec, group in specs for c in store.new_columns(spec, (capacity,), len(group))
@@ -193,15 +161,20 @@ class Schema:
         """Checks an item, and returns an array for each column. They may not be copies."""
         values: list[Any] = [None] * len(self.leaves)
         if not collect(self.everything.tree, item, values):
+            if is_batch and type(item) is list and not item:
+                return [np.empty((0, *shape), dtype) for _, shape, dtype in self._stored]
             raise ValueError(self._mismatch(item))
         rows: tuple[int, ...] = ()
         for c, shape, dtype in self._stored:
             value = values[c]
             if type(value) is not np.ndarray or value.dtype is not dtype or self._reinterpreted:
-                value = values[c] = _convert(self.leaves[c], dtype, value)
+                value = values[c] = self.leaves[c].convert(value)
             if is_batch and not c:
                 rows = value.shape[:1] or (1,)
             if value.shape != rows + shape:
+                if value.shape == rows == (0,):  # An empty list cannot show its items' shape.
+                    values[c] = value.reshape(0, *shape)
+                    continue
                 raise ValueError(self._wrong_shape(c, value.shape, rows))
         return values
 
@@ -231,19 +204,8 @@ class Schema:
         return values
 
     def _selection(self, columns: Container[int]) -> Selection:
-        paths = {c: leaf.path for leaf in self._given if (c := self.leaves.index(leaf)) in columns}
+        paths = {c: leaf.path for leaf in self._given if (c := self.by_path[leaf.path]) in columns}
         return Selection(paths, self._reinterpreted)
-
-    def _check_codecs(self, store: Store) -> None:
-        codec = store.options.codec
-        store.options.check_fields(self.names)
-        for first, *others in ([self.names[c] for c in group] for group in self.groups):
-            for name in others if isinstance(codec, Mapping) else ():
-                if name in codec and codec[name] != codec.get(first):  # type: ignore[index,union-attr]
-                    raise ValueError(
-                        f"{name!r} shares the frames of {first!r}, and so its codec: "
-                        f"name {first!r} in `codec`"
-                    )
 
     def _mismatch(self, item: Any) -> str:
         given, wanted = [path for path, _ in walk(item)], [leaf.path for leaf in self._given]
@@ -265,21 +227,40 @@ class Schema:
         return fault
 
 
+def is_empty_list(batch: Any) -> bool:
+    """Whether a batch has no items, and a field that is an empty list, which shows no dtype."""
+    values = [value for _, value in walk(batch)]
+    is_list = [isinstance(value, (list, tuple)) and not value for value in values]
+    others = (value for value, one in zip(values, is_list, strict=True) if not one)
+    return any(is_list) and all(as_array(value).shape[:1] == (0,) for value in others)
+
+
+def _are_alike(one: Leaf, other: Leaf) -> bool:
+    return (one.shape, one.dtype) == (other.shape, other.dtype)
+
+
 def _followers(leaves: list[Leaf], options: Options | None) -> dict[str, str]:
     """For each field that is to share the frames of another, that one's name.
 
-    `next_x` always follows `x`. The other spellings do if `options` gives both the same codec.
+    A partner shares them, and so takes that field's codec, unless `options` gives it another.
     """
     follows: dict[str, str] = {}
-    for rule in (without_next, without_synonym) if options else (without_next,):
+    by_path = {leaf.path: leaf for leaf in leaves}
+    # Of `next_x` and `new_x`, the first is the likelier to be the following item's `x`.
+    for rule in (presents_of_next, presents) if options else (presents_of_next,):
         for leaf in leaves:
-            for present in (leaf._replace(path=path) for path in rule(leaf.path)):
-                names = {leaf.name, present.name}
-                is_free = present in leaves and names.isdisjoint([*follows, *follows.values()])
-                codecs = {options.codec_for(name).label for name in names} if options else ()
-                if is_free and (rule is without_next or len(codecs) == 1):
+            for present in (by_path[path] for path, _ in rule(leaf.path) if path in by_path):
+                names = leaf.name, present.name
+                if options and not _can_share_codec(options, *names):
+                    continue
+                if _are_alike(leaf, present) and {*follows, *follows.values()}.isdisjoint(names):
                     follows[leaf.name] = present.name
     return follows
+
+
+def _can_share_codec(options: Options, partner: str, present: str) -> bool:
+    codec = options.codec_for(partner)
+    return codec.is_auto or codec.label == options.codec_for(present).label
 
 
 def _groups(leaves: list[Leaf], follows: Mapping[str, str]) -> list[list[Leaf]]:
@@ -290,72 +271,7 @@ def _groups(leaves: list[Leaf], follows: Mapping[str, str]) -> list[list[Leaf]]:
         raise ValueError(f"fields need names of their own, and these are {names}")
     for name, present in follows.items():
         first, second = pair = groups[present] + groups.pop(name)
-        if name == present or (first.shape, first.dtype) != (second.shape, second.dtype):
+        if name == present or not _are_alike(first, second):
             raise ValueError(f"{name!r} cannot share the frames of {present!r}")
         groups[present] = pair
     return list(groups.values())
-
-
-def _is_storable(dtype: torch.dtype) -> bool:
-    return dtype in _NUMPY_DTYPES or dtype.is_floating_point or dtype.is_complex
-
-
-def _numbers(name: str, value: Any) -> Array:
-    if isinstance(value, dict):
-        raise ValueError(f"{name!r} is a dict here, and was not in the first item")
-    try:
-        array = as_array(value)
-    except (TypeError, ValueError) as error:
-        kind = TypeError if isinstance(error, TypeError) else ValueError
-        raise kind(f"cannot store {name!r}: {error}") from None
-    if array.dtype not in _TORCH_DTYPES and array.dtype.newbyteorder() not in _TORCH_DTYPES:
-        raise TypeError(f"cannot store {name!r}: torch has no dtype for {array.dtype}")
-    return array
-
-
-def _describe(name: str, value: Any) -> tuple[tuple[int, ...], torch.dtype]:
-    if isinstance(value, (list, tuple)) and value and isinstance(value[0], torch.Tensor):
-        shape, dtype = _describe(name, value[0])
-        return (len(value), *shape), dtype
-    if not isinstance(value, torch.Tensor):
-        array = _numbers(name, value)
-        if array.dtype == np.int32 and _is_python_int(value):  # NumPy 1 on Windows makes these.
-            return array.shape, torch.int64
-        return array.shape, _TORCH_DTYPES[array.dtype.newbyteorder("=")]
-    if not _is_storable(value.dtype) or value.layout != torch.strided:
-        raise TypeError(f"cannot store {name!r}: it is not a dense tensor of plain numbers")
-    return tuple(value.shape), value.dtype
-
-
-def _is_python_int(value: Any) -> bool:
-    """Whether this is one of Python's integers, or a nested sequence that starts with one."""
-    if isinstance(value, (list, tuple, range)):
-        return bool(value) and _is_python_int(value[0])
-    return isinstance(value, int)
-
-
-def _convert(leaf: Leaf, stored: np.dtype[Any], value: Any) -> Array:
-    """A float field rounds what it is given. Any other change to a value is refused."""
-    if (
-        isinstance(value, torch.Tensor)
-        and value.dtype == leaf.dtype
-        and not is_masked_tensor(value)
-    ):
-        return (
-            value.detach().view(_TORCH_DTYPES[stored]) if leaf.is_reinterpreted else value
-        ).numpy(force=True)
-    array = _numbers(leaf.name, value)
-    if array.dtype.kind == "c" and not leaf.dtype.is_complex:
-        raise ValueError(f"{leaf.name!r} is {leaf.dtype}, and cannot hold complex numbers")
-    if leaf.is_reinterpreted:
-        return _convert(leaf, stored, torch.from_numpy(array.copy()).to(leaf.dtype))
-    if stored.kind in "fc" or array.dtype == stored:
-        return array.astype(stored, copy=False)
-    with np.errstate(invalid="ignore"):
-        converted = array.astype(stored)
-    if not np.array_equal(converted, array):
-        raise ValueError(
-            f"the first item made {leaf.name!r} {leaf.dtype}, which cannot hold "
-            f"{array[converted != array].flat[0]}: give that item the dtype that you want"
-        )
-    return converted

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
+import numpy as np
 import torch
 
 from torchxb._core.options import Options
@@ -96,9 +97,12 @@ class Table:
         `schema` is the table's own, or for the first write the one that it is to have. A
         `stream_column` is the caller's, and gets each row's stream in the same commit.
         """
-        spec, columns = schema.row_spec, self.columns or self._first_columns(schema, cursor_updates)
+        spec, columns = schema.row_spec, self.columns
+        if not columns or schema.widening:
+            columns = self._columns_for(schema, values, cursor_updates)
         if not len(streams):  # An empty batch still fixes the fields.
-            self.schema, self.columns = schema, columns
+            if not self.columns:
+                self.store.commit([(self, "schema", schema), (self, "columns", columns)])
             return
         if stream_column is not None:
             numbers = streams.astype(stream_column.dtype)
@@ -108,8 +112,10 @@ class Table:
 
     def rewrite(self, values: Mapping[int, Array], rows: Refs, streams: Refs, items: int) -> None:
         """Replaces these distinct rows of some columns, given that the first `items` are in use."""
-        spec, listed = self.require_schema().row_spec, [*map(values.get, range(len(self.columns)))]
-        self.store.rewrite(spec, self.columns, listed, rows, streams, items)
+        schema, listed = self.require_schema(), [*map(values.get, range(len(self.columns)))]
+        updates: list[Assignment] = []
+        columns = self._columns_for(schema, listed, updates)
+        self.store.rewrite(schema.row_spec, columns, listed, rows, streams, items, updates)
 
     def receive(
         self,
@@ -120,13 +126,27 @@ class Table:
         cursor_updates: list[Assignment],
     ) -> None:
         """Like `write`, for values that another process has encoded."""
-        columns = self.columns or self._first_columns(schema, cursor_updates)
+        columns = self._columns_for(schema, values, cursor_updates)
         self.store.receive(schema.row_spec, columns, values, rows, wrapped, cursor_updates)
 
-    def _first_columns(self, schema: Schema, cursor_updates: list[Assignment]) -> list[Any]:
-        """Makes columns that become the table's only if `cursor_updates` are committed."""
-        columns = schema.new_columns(self.store, self.capacity, self.streams)
-        cursor_updates += [(self, "schema", schema), (self, "columns", columns)]
+    def _columns_for(
+        self, schema: Schema, values: list[Any], updates: list[Assignment]
+    ) -> list[Any]:
+        """The columns to write to, which are new for a first write or where a field widens.
+
+        New ones become the table's only when `updates` are committed.
+        """
+        schema = self.schema or schema
+        columns = self.columns or schema.new_columns(self.store, self.capacity, self.streams)
+        given = (c for c in schema.widening if values[c] is not None)
+        if fractional := [c for c in given if values[c].dtype.kind == "f"]:
+            narrow, schema = schema, schema.widened(fractional)
+            columns = [
+                column if old == new else _as_floats(old.name, column)
+                for column, old, new in zip(columns, narrow.leaves, schema.leaves, strict=True)
+            ]
+        if columns is not self.columns:
+            updates += [(self, "schema", schema), (self, "columns", columns)]
         return columns
 
     def add_fields(self, added: Schema) -> None:
@@ -199,7 +219,7 @@ class Table:
         return chosen.nest(chosen.typed([torch.from_numpy(array) for array in arrays]))
 
     def normalize(self, field: str, mean: Any, std: Any) -> None:
-        """Sets the scale of a field and its `next_` partner. A `mean` of None removes it."""
+        """Sets the scale of a field and its partners. A `mean` of None removes it."""
         schema = self.require_schema()
         both = schema.with_partner(schema.column_of(field))
         kept = {c: scale for c, scale in self.scales.items() if c not in both}
@@ -238,4 +258,19 @@ class Table:
                 schema = table.require_schema()
                 c = schema.column_of(name)
                 table.scales[c] = Scale(schema.leaves[c], scale["mean"], scale["std"])
+            for c, scale in list(table.scales.items()):  # Format 2 left some partners out.
+                for other in schema.with_partner(c):
+                    if schema.leaves[other].shape == schema.leaves[c].shape:
+                        table.scales.setdefault(other, scale)
         return table
+
+
+def _as_floats(name: str, column: Any) -> Array:
+    """A float64 copy of a column of integers. Rows that were never written stay untouched."""
+    floats, places = np.zeros(column.shape, np.float64), np.nonzero(column)
+    floats[places] = values = column[places]
+    if (too_large := (values > 2**53) | (values < -(2**53))).any():
+        raise ValueError(
+            f"{name!r} holds {values[too_large][0]}, so it cannot become float64 to take a fraction"
+        )
+    return floats

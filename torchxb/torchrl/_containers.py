@@ -14,7 +14,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase, is_tensor_collection, is_tensorclass
 from tensordict.utils import is_non_tensor
 
-from torchxb._table.fields import Path, name_of
+from torchxb._table.fields import Path, entries, name_of
 
 Outline: TypeAlias = dict[str, Any] | None
 
@@ -95,9 +95,9 @@ def _members(data: Any, path: Path) -> Iterable[tuple[str, Any]]:
     if type(data) is TensorDict:
         return data.items()
     if isinstance(data, TensorDictBase) and not is_non_tensor(data):
-        return data.items()
+        return entries(data, path).items()
     if is_tensorclass(data) and not is_non_tensor(data):
-        return ((key, value) for key, value in data._tensordict.items())
+        return entries(data._tensordict, path).items()
     if type(data) in (tuple, list):
         return ((str(at), member) for at, member in enumerate(data))
     if type(data) is dict and all(isinstance(key, str) for key in data):

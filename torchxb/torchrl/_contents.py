@@ -15,7 +15,8 @@ from torchxb._core.values import whole_number
 from torchxb._io.archive import refusing_damage
 from torchxb._store.store import Store
 from torchxb._table.fields import Fields, Path, name_of
-from torchxb._table.schema import Leaf, Schema
+from torchxb._table.leaf import Leaf
+from torchxb._table.schema import Schema
 from torchxb._table.table import Table
 from torchxb.torchrl._containers import Outline, build, check_outline, outline_of, tensors_of
 from torchxb.torchrl._deferred import DeferredTensor, Source

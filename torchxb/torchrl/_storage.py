@@ -92,8 +92,7 @@ class CompressedStorage(StoreOwner, TensorStorage):  # type: ignore[misc]
         ndim: int = 1,
         **options: Unpack[OptionValues],
     ) -> None:
-        is_whole = isinstance(max_size, float) and max_size.is_integer()  # People write 1e6.
-        max_size = whole_number("max_size", int(max_size) if is_whole else max_size, 1, _MOST_STEPS)
+        max_size = whole_number("max_size", max_size, 1, _MOST_STEPS)
         ndim = whole_number("ndim", ndim, 1)
         super().__init__(None, max_size, device=device, ndim=ndim)
         known = None if self.device == "auto" else self.device

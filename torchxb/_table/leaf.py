@@ -1,0 +1,159 @@
+"""One field of an item: its shape and dtype, and which values it takes."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch.masked import is_masked_tensor
+
+from torchxb._core.values import as_array, cast
+from torchxb._table.fields import Path, name_of
+from torchxb_kernels.interface import Array
+
+_NUMPY_NAMES = (
+    "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 "
+    "float16 float32 float64 complex64 complex128"
+)
+_NUMPY_DTYPES = {getattr(torch, name): np.dtype(name) for name in _NUMPY_NAMES.split()}
+_TORCH_DTYPES = {numpy: dtype for dtype, numpy in _NUMPY_DTYPES.items()}
+# The dtypes that NumPy lacks, such as bfloat16, are stored as integers with the same bits.
+_INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
+
+class Leaf(NamedTuple):
+    """One field of an item."""
+
+    path: Path  # the keys that lead to it
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    # Python's 0 does not say that later values will be whole too, as an integer array does. So
+    # such a field becomes float64, as if it had begun with 0.0, when it first gets a fraction.
+    may_widen: bool = False
+
+    @classmethod
+    def infer(cls, path: Path, value: Any, batch_axes: int) -> Self:
+        """The field that holds `value`, without its first `batch_axes`."""
+        shape, dtype = _describe(path, value)
+        shape = shape[batch_axes:]
+        return cls(path, shape, dtype, _can_widen(shape, dtype) and _is_python_int(value))
+
+    def to_json(self) -> dict[str, Any]:
+        dtype = str(self.dtype).removeprefix("torch.")
+        described = {"path": list(self.path), "shape": list(self.shape), "dtype": dtype}
+        return described | ({"may_widen": True} if self.may_widen else {})
+
+    @classmethod
+    def from_json(cls, described: dict[str, Any]) -> Self:
+        path, shape = described["path"], described["shape"]
+        dtype, may_widen = vars(torch).get(described["dtype"]), bool(described.get("may_widen"))
+        if not (
+            isinstance(dtype, torch.dtype)
+            and _is_storable(dtype)
+            and all(type(key) is str for key in path)
+            and all(type(extent) is int and extent >= 0 for extent in shape)
+            and (not may_widen or _can_widen(shape, dtype))
+        ):
+            raise ValueError(f"the description of the field {path!r} is impossible")
+        return cls(tuple(path), tuple(shape), dtype, may_widen)
+
+    @property
+    def name(self) -> str:
+        return name_of(self.path)
+
+    @property
+    def is_reinterpreted(self) -> bool:
+        """Whether NumPy lacks the dtype, so that the column holds integers in its place."""
+        return self.dtype not in _NUMPY_DTYPES
+
+    @property
+    def stored_dtype(self) -> np.dtype[Any]:
+        return _NUMPY_DTYPES[
+            _INTEGERS_BY_SIZE[self.dtype.itemsize] if self.is_reinterpreted else self.dtype
+        ]
+
+    def convert(self, value: Any) -> Array:
+        """`value` as the column holds it, or as float64 if the field has to widen for it.
+
+        A float field rounds what it is given. Any other change to a value is refused.
+        """
+        if isinstance(value, torch.Tensor) and value.dtype is self.dtype:
+            if type(value) is torch.Tensor and self.dtype in _NUMPY_DTYPES:
+                return value.numpy(force=True)
+            if not is_masked_tensor(value):
+                return value.detach().view(_TORCH_DTYPES[self.stored_dtype]).numpy(force=True)
+        array, stored = _numbers(self.path, value), _NUMPY_DTYPES.get(self.dtype)
+        if array.dtype is stored:
+            return array
+        if array.dtype.kind == "c" and not self.dtype.is_complex:
+            raise ValueError(f"{self.name!r} is {self.dtype}, and cannot hold complex numbers")
+        if stored is None:
+            return self._rounded_by_torch(array)
+        if stored.kind in "fc":
+            try:
+                return cast(array, stored)
+            except ValueError as error:
+                raise ValueError(f"cannot store {self.name!r}: {error}") from None
+        with np.errstate(invalid="ignore"):
+            converted = array.astype(stored)
+        if np.array_equal(converted, array):
+            return converted
+        if self.may_widen and array.dtype.kind == "f":
+            return array.astype(np.float64)
+        raise ValueError(
+            f"the first item made {self.name!r} {self.dtype}, which cannot hold "
+            f"{array[converted != array].flat[0]}: give that item the dtype that you want"
+        )
+
+    def _rounded_by_torch(self, array: Array) -> Array:
+        """Converts to a dtype that NumPy lacks. Some of these overflow to NaN or to their limit."""
+        limits, finite = torch.finfo(self.dtype), np.abs(array[np.isfinite(array)], dtype=float)
+        if finite.max(initial=0) > limits.max * (1 + limits.eps / 8):
+            raise ValueError(
+                f"cannot store {self.name!r}: {finite.max()} is beyond the range of {self.dtype}"
+            )
+        return self.convert(torch.from_numpy(array.copy()).to(self.dtype))
+
+
+def _can_widen(shape: Sequence[int], dtype: torch.dtype) -> bool:
+    """A field of 256 bytes or more is compressed, and could not change its dtype in one write."""
+    return dtype == torch.int64 and math.prod(shape) * dtype.itemsize < 256
+
+
+def _is_storable(dtype: torch.dtype) -> bool:
+    return dtype in _NUMPY_DTYPES or dtype.is_floating_point or dtype.is_complex
+
+
+def _numbers(path: Path, value: Any) -> Array:
+    try:
+        array = as_array(value)
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"cannot store {name_of(path)!r}: {error}") from None
+    if array.dtype not in _TORCH_DTYPES and array.dtype.newbyteorder() not in _TORCH_DTYPES:
+        if isinstance(value, dict):
+            raise ValueError(f"{name_of(path)!r} is a dict here, and was not in the first item")
+        raise TypeError(f"cannot store {name_of(path)!r}: torch has no dtype for {array.dtype}")
+    return array
+
+
+def _describe(path: Path, value: Any) -> tuple[tuple[int, ...], torch.dtype]:
+    if isinstance(value, (list, tuple)) and value and isinstance(value[0], torch.Tensor):
+        shape, dtype = _describe(path, value[0])
+        return (len(value), *shape), dtype
+    if not isinstance(value, torch.Tensor):
+        array = _numbers(path, value)
+        if array.dtype == np.int32 and _is_python_int(value):  # NumPy 1 on Windows makes these.
+            return array.shape, torch.int64
+        return array.shape, _TORCH_DTYPES[array.dtype.newbyteorder("=")]
+    if not _is_storable(value.dtype) or value.layout != torch.strided or value.is_nested:
+        raise TypeError(f"cannot store {name_of(path)!r}: it is not a dense tensor of numbers")
+    return tuple(value.shape), value.dtype
+
+
+def _is_python_int(value: Any) -> bool:
+    """Whether this is one of Python's integers, or a nested sequence that starts with one."""
+    if isinstance(value, (list, tuple, range)):
+        return bool(value) and _is_python_int(value[0])
+    return isinstance(value, int)
