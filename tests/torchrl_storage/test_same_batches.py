@@ -1,5 +1,6 @@
 """A replay buffer gives the same batches on `CompressedStorage` as on `LazyTensorStorage`."""
 
+import os
 from functools import partial
 
 import numpy as np
@@ -20,8 +21,10 @@ def has_segment_trees():
         return False
 
 
+# Where the extension is known to load, as in CI, this variable turns a skip into a failure.
 needs_segment_trees = pytest.mark.skipif(
-    not has_segment_trees(), reason="TorchRL's C++ extension was built for another torch"
+    not (has_segment_trees() or os.environ.get("TORCHXB_REQUIRE_TORCHRL_EXTENSION")),
+    reason="TorchRL's C++ extension was built for another torch",
 )
 pytestmark = pytest.mark.filterwarnings("ignore:SliceSampler returned a short")
 SAMPLERS = {
@@ -258,7 +261,7 @@ def test_options_and_devices(options):
 @pytest.mark.parametrize("ndim", [1, 2])
 @pytest.mark.parametrize("sampler", ["slices by id", "slices by end"])
 def test_with_every_field_deferred_as_on_an_accelerator(sampler, ndim, monkeypatch):
-    monkeypatch.setattr("torchxb.torchrl._contents._can_be_viewed", lambda *_: False)
+    monkeypatch.setattr("torchxb.torchrl._views._can_be_viewed", lambda *_: False)
     pair = Pair(90, ndim, lambda: {"sampler": SAMPLERS[sampler]()})
     for chunk in chunks(ndim, length=20):
         pair.extend(chunk)

@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 import torchrl.data as rl
-from tensordict import TensorDict
+from tensordict import TensorDict, lazy_stack
 
 from torchxb import FormatError, TensorBuffer
 from torchxb._io import archive
@@ -216,6 +216,87 @@ def test_a_refused_write_changes_nothing(index, data, error, message):
     with pytest.raises(error, match=message):
         pair.ours.storage.set(index, data)
     pair.check()
+
+
+@pytest.mark.parametrize("ndim", [1, 2])
+@pytest.mark.parametrize("is_new", [True, False])
+def test_one_step_is_not_stored_in_place_of_several(ndim, is_new):
+    pair = Pair(60, ndim, lambda: {"dim_extend": 0}, rl.ReplayBuffer)
+    pair.extend(rollout(2, 6))
+    for index, data in (1, rollout(1, 1)[0]), (range(2), rollout(2, 1)), (range(2), rollout(1, 6)):
+        with pytest.raises(ValueError, match="an index of shape"):
+            pair.ours.storage.set(index, data, set_cursor=is_new)
+    pair.check()
+
+
+def test_a_lazy_stack_of_unlike_agents_is_refused_by_name():
+    def step(**second):
+        agents = TensorDict(x=torch.ones(2)), TensorDict({"x": torch.ones(2)} | second)
+        return TensorDict(agents=lazy_stack(agents), reward=torch.ones(()))
+
+    buffer = rl.ReplayBuffer(storage=CompressedStorage(9))
+    with pytest.raises(ValueError, match="'agents/lidar': only some"):
+        buffer.extend(lazy_stack([step(lidar=torch.ones(3))] * 2))
+    with pytest.raises(ValueError, match="'agents/x': it has the shapes"):
+        buffer.add(step(x=torch.ones(3)))
+    buffer.add(step())
+    assert buffer[:]["agents", "x"].shape == (1, 2, 2)
+
+
+def interrupted(call, line):
+    """Raises KeyboardInterrupt at that line of torchxb's. Returns whether the call got so far."""
+    lines = iter(range(line, -1, -1))
+
+    def trace(frame, event, _):
+        if event == "line" and next(lines, None) == 0:
+            raise KeyboardInterrupt
+        return trace if "/torchxb/torchrl/" in frame.f_code.co_filename else None
+
+    earlier = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(earlier)
+    return False
+
+
+@pytest.mark.parametrize("case", ["first", "filling", "a new key"])
+def test_it_goes_on_after_ctrl_c_anywhere_in_a_write(case):
+    steps = rollout(1, 6)[0].select("pixels", "action")
+    before = 0 if case == "first" else 2
+    more = steps.clone().set("value", torch.ones(6)) if case == "a new key" else steps
+    for line in range(1, 10_000, 5):
+        buffer = rl.ReplayBuffer(storage=CompressedStorage(9))
+        if before:
+            buffer.extend(steps[:before])
+        if not interrupted(lambda: buffer.extend(more[before:4]), line):  # noqa: B023
+            break
+        assert len(buffer) in (before, 4)
+        buffer.extend(more[len(buffer) :])
+        assert torch.equal(buffer[:]["pixels"], steps["pixels"])
+        assert buffer.sample(2).keys() == more.keys()
+    assert line > 50
+
+
+def test_unused_capacity_takes_no_memory():
+    buffer = rl.ReplayBuffer(storage=CompressedStorage(100_000_000), **slices())
+    with torch.profiler.profile(profile_memory=True) as profile:
+        buffer.extend(GOOD.select("pixels", ("next", "done")))
+        buffer[2:4] = buffer[[0, -3]]
+        assert torch.equal(buffer.sample(4)["pixels"], GOOD["pixels"][[0, 1, 0, 1]])
+    assert max(event.cpu_memory_usage for event in profile.events()) < 10**6
+    assert buffer.storage.stats().held_bytes < 10**7
+
+
+def test_a_state_dict_is_on_the_cpu_whatever_the_default_device():
+    storage, other = CompressedStorage(9), CompressedStorage(9)
+    with torch.device("meta"):
+        storage.set(range(4), GOOD)
+        other.load_state_dict(storage.state_dict())
+    assert torch.equal(other[:]["pixels"], GOOD["pixels"])
 
 
 def test_a_refused_first_write_fixes_nothing():

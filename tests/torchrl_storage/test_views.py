@@ -6,6 +6,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from tensordict import TensorDict
 
 from torchxb._store.store import Store
 from trajectories import Pair, rollout
@@ -36,10 +37,18 @@ READS = [
     lambda x: x.split([1, 15], -1)[1],
     lambda x: torch.cat([x, x]),
     lambda x: x.to("cpu", torch.int32),
-    lambda x: torch.from_numpy(x.cpu().numpy()),
-    lambda x: torch.from_numpy(np.asarray(x)),
+    lambda x: torch.tensor(x.cpu().numpy()),
+    lambda x: torch.tensor(np.asarray(x)),
     lambda x: torch.tensor(x[0].tolist()),
-    lambda x: torch.from_dlpack(x),
+    lambda x: x[torch.tensor([[4], [-1]]), torch.tensor([1, 0, 1])],
+    lambda x: x.index_select(0, torch.tensor([3, 3, 0])),
+    lambda x: x.gather(0, (x[:2] % 7).long()),
+    lambda x: x.gather(1, (x[5:7] % 3).long()),
+    lambda x: x.view(-1)[1000:3000:7],
+    lambda x: x.view(torch.int32)[3],
+    lambda x: x.unfold(0, 3, 2),
+    lambda x: x.diagonal(0, 0, -1),
+    lambda x: x[5:5],
     lambda x: pickle.loads(pickle.dumps(x)),
     copy.deepcopy,
 ]
@@ -89,7 +98,7 @@ def test_a_slice_follows_later_writes_and_a_gather_does_not(pair):
 
 def test_only_the_rows_that_are_used_are_decoded(pair, monkeypatch):
     counts, real = [], Store.tensors
-    monkeypatch.setattr(Store, "tensors", lambda *a: counts.append(len(a[3][0])) or real(*a))
+    monkeypatch.setattr(Store, "tensors", lambda *a: counts.append(a[3][0].size) or real(*a))
     pixels = pair.ours[:].reshape(-1)["pixels"] if pair.ours.storage.ndim == 1 else None
     pixels = pair.ours.storage.flatten()[:]["pixels"] if pixels is None else pixels
     assert "shape=(36, 4, 16, 16)" in repr(pixels)
@@ -97,7 +106,11 @@ def test_only_the_rows_that_are_used_are_decoded(pair, monkeypatch):
     pixels[3:9][1:].sum()
     pixels[[4, 2]]
     next(iter(pixels)).sum()
-    assert counts == [5, 2, 1]
+    rows = torch.tensor([7, 30])
+    pixels[rows, 0], pixels[..., 3][rows], pixels.index_select(0, rows)
+    pixels.gather(0, rows.view(2, 1, 1, 1))
+    pixels[rows, 1] = 0
+    assert counts == [5, 2, 1, 2, 2, 2, 2, 2]
 
 
 def test_a_view_cannot_be_reshaped_in_place(pair):
@@ -113,6 +126,7 @@ def test_a_view_cannot_be_reshaped_in_place(pair):
         lambda x: x.share_memory_(),
         torch.Tensor.share_memory_,
         lambda x: x.apply_(abs),
+        torch.from_dlpack,
     ],
 )
 def test_a_compressed_tensor_has_no_memory_to_hand_out(pair, call):
@@ -134,4 +148,67 @@ def test_views_follow_the_storage_after_one_has_moved_to_shared_memory(pair):
     with pytest.raises(TypeError, match=r"clone\(\) it first"):
         pair.ours.storage[:].share_memory_()
     pair.both(lambda buffer: buffer.storage["action"].zero_())
+    pair.check()
+
+
+@pytest.mark.parametrize("key", ["pixels", "action"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda storage, key: storage[2].set_(key, storage[5][key].clone()),
+        lambda storage, key: storage[np.array(2)][key].add_(1),
+        lambda storage, key: storage[key].contiguous().add_(1),
+        lambda storage, key: storage[key].data.add_(1),
+        lambda storage, key: storage[key].view(-1)[30:].add_(1),
+        lambda storage, key: TensorDict(a=storage[key][:2], b=storage[key][2:4]).add_(1),
+        lambda storage, key: storage.__setitem__(4, storage[3].set(key, storage[3][key] + 1)),
+    ],
+)
+def test_more_ways_to_write_through_a_view(pair, key, change):
+    for buffer in pair.ours, pair.theirs:
+        change(buffer.storage, key)
+    pair.check()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: x.numpy().__setitem__(0, 9),
+        lambda x: setattr(x, "data", x + 1),
+        lambda x: x.set_(x + 1),
+        lambda x: TensorDict(left=x[..., :8], right=x[..., 8:]).add_(1),
+    ],
+)
+def test_a_write_that_cannot_be_stored_is_refused(pair, change):
+    with pytest.raises(RuntimeError, match=r"clone\(\)"):
+        change(pair.ours["pixels"])
+    pair.check()
+
+
+def test_a_view_cannot_become_another_tensors_data(pair):
+    tensor = torch.zeros(3, dtype=torch.uint8)
+    with pytest.raises(RuntimeError, match="incompatible tensor type"):
+        tensor.data = pair.ours["pixels"]
+    assert tensor.tolist() == [0, 0, 0]
+
+
+def test_views_outlive_emptying(pair):
+    views = {buffer: buffer[:] for buffer in (pair.ours, pair.theirs)}
+    steps = pair.theirs[:].clone()
+    pair.both(lambda buffer: buffer.empty())
+    pair.extend(steps)
+    pair.both(lambda buffer: [views[buffer][key].add_(1) for key in ("pixels", "action")] and None)
+    pair.check()
+
+
+def test_after_a_load_a_view_stores_or_refuses(pair):
+    storage = pair.ours.storage
+    view, state = storage[:], storage.state_dict()
+    view["action"].zero_()
+    storage.load_state_dict(state)
+    pair.check()
+    view["action"].add_(1)
+    pair.theirs["action"].add_(1)
+    with pytest.raises(RuntimeError, match=r"clone\(\)"):
+        view["pixels"].zero_()
     pair.check()

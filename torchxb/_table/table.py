@@ -110,10 +110,17 @@ class Table:
             spec, columns = RowSpec([*spec.names, "stream"]), [*columns, stream_column]
         self.store.write(spec, columns, values, rows, streams, wrapped, cursor_updates)
 
-    def rewrite(self, values: Mapping[int, Array], rows: Refs, streams: Refs, items: int) -> None:
+    def rewrite(
+        self,
+        values: Mapping[int, Array],
+        rows: Refs,
+        streams: Refs,
+        items: int,
+        cursor_updates: Sequence[Assignment] = (),
+    ) -> None:
         """Replaces these distinct rows of some columns, given that the first `items` are in use."""
         schema, listed = self.require_schema(), [*map(values.get, range(len(self.columns)))]
-        updates: list[Assignment] = []
+        updates = [*cursor_updates]
         columns = self._columns_for(schema, listed, updates)
         self.store.rewrite(schema.row_spec, columns, listed, rows, streams, items, updates)
 
@@ -149,7 +156,7 @@ class Table:
             updates += [(self, "schema", schema), (self, "columns", columns)]
         return columns
 
-    def add_fields(self, added: Schema) -> None:
+    def add_fields(self, added: Schema, updates: list[Assignment]) -> None:
         """Adds columns of zeros, for fields that the table does not have yet."""
         schema = Schema.from_json(self.require_schema().to_json() + added.to_json())
         columns, specs = self.columns.copy(), added.field_specs(self.capacity, self.streams)
@@ -157,7 +164,7 @@ class Table:
             columns += self.store.new_columns(spec, (self.capacity,), len(group))
         named = dict(zip(self.require_schema().names + added.names, columns, strict=True))
         columns = [named[name] for name in schema.names]
-        self.store.commit([(self, "schema", schema), (self, "columns", columns)])
+        self.store.commit([*updates, (self, "schema", schema), (self, "columns", columns)])
 
     def clear(self, cursor_updates: list[Assignment]) -> None:
         """Makes every row zeros again, together with the assignments of `cursor_updates`."""
@@ -231,9 +238,12 @@ class Table:
         named = self.named_columns()
         return self.store.stats(self.columns, named, items, self.capacity, self.device)
 
-    def state(self, for_file: bool, end: int | None = None) -> dict[str, Any]:
-        """The table as plain types and arrays. See `snapshot.dump` for the arguments."""
-        return snapshot.dump(self.store, self.named_columns(), for_file, end=end) | {
+    def state(self, for_file: bool, end: int) -> dict[str, Any]:
+        return self.capture(end) if for_file else snapshot.in_memory(self.capture(end))
+
+    def capture(self, end: int) -> dict[str, Any]:
+        """The table as `snapshot.capture` gives a store. No row from `end` on has been written."""
+        return snapshot.capture(self.store, self.named_columns(), end) | {
             "capacity": self.capacity,
             "streams": self.streams,
             "schema": self.schema and self.schema.to_json(),

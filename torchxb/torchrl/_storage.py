@@ -2,17 +2,17 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
-from functools import cached_property
+from functools import partial
 from multiprocessing.context import get_spawning_popen
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any
 
 import numpy as np
 import torch
 from tensordict import is_tensor_collection
 from torch.utils._pytree import tree_map, tree_map_only
 from torchrl.data import StorageCheckpointerBase, TensorStorage
+from typing_extensions import Unpack
 
 from torchxb._core.options import Options, OptionValues
 from torchxb._core.stats import Stats
@@ -24,6 +24,8 @@ from torchxb._store.store import Store, StoreOwner
 from torchxb.torchrl import _writers
 from torchxb.torchrl._containers import tensors_of
 from torchxb.torchrl._contents import Contents
+from torchxb.torchrl._rows import rows_at
+from torchxb_kernels.interface import Assignment, Refs
 
 _KIND, _FILE = "CompressedStorage", "storage.zip"
 _UNCOMPRESSED = (
@@ -39,8 +41,7 @@ class _Checkpointer(StorageCheckpointerBase):  # type: ignore[misc]
     def dumps(self, storage: "CompressedStorage", path: FilePath) -> None:
         folder = Path(path).expanduser()
         folder.mkdir(exist_ok=True)
-        with storage._store.lock:
-            archive.write(folder / _FILE, storage._state(for_file=True))
+        archive.write(folder / _FILE, storage._captured())
 
     def loads(self, storage: "CompressedStorage", path: FilePath) -> None:
         folder = Path(path).expanduser()
@@ -83,6 +84,7 @@ class CompressedStorage(StoreOwner, TensorStorage):  # type: ignore[misc]
     max_size: int
     initialized: bool
     _len: int
+    _view: tuple[Any, Any] | None = None  # a view of each column, and these in their containers
 
     def __init__(
         self,
@@ -100,20 +102,25 @@ class CompressedStorage(StoreOwner, TensorStorage):  # type: ignore[misc]
         self._contents = Contents(store, (max_size,), known or torch.device("cpu"))
         self._names: list[str | None] = []  # of the batch axes after the first, if any has one
         self._owner, self._revision = os.getpid(), 0
-        del self._storage
 
     @property
     def _store(self) -> Store:  # type: ignore[override]
         return self._contents.table.store
 
-    @cached_property
+    @property
     def _storage(self) -> Any:
         """What TorchRL's samplers take for the whole uncompressed storage."""
-        return self._named(self._contents.view(), 1) if self.initialized else None
+        if not self.initialized:
+            return None
+        with self._store.lock:
+            columns = self._contents.views.columns()
+            if self._view is None or self._view[0] is not columns:
+                self._view = columns, self._named(self._contents.view(), 1)
+            return self._view[1]
 
-    def _drop_detached_view(self) -> None:
-        if self._contents.is_view_detached():
-            self.__dict__.pop("_storage", None)
+    @_storage.setter
+    def _storage(self, nothing: None) -> None:
+        self._view = None
 
     @property
     def _total_shape(self) -> torch.Size | None:
@@ -154,21 +161,34 @@ class CompressedStorage(StoreOwner, TensorStorage):  # type: ignore[misc]
         with self._store.lock:
             if set_cursor:
                 _writers.require_no_gap(self, cursor)
-            self._drop_detached_view()
             contents = self._contents if self.initialized else self._first_contents(cursor, data)
-            rows, known = contents.rows_at(_on_host(cursor)), len(contents.columns)
+            rows = rows_at(cursor, contents.shape)
             batch_axes = data.batch_dims if is_tensor_collection(data) else rows.ndim
-            try:
-                contents.write(rows, data, batch_axes)
-            finally:
-                if len(contents.columns) != known:
-                    self.__dict__.pop("_storage", None)
+            updates = self._counts_after(contents, rows if set_cursor else None)
             if not self.initialized:
-                self._initialize(contents, data, batch_axes)
+                names = data.names if is_tensor_collection(data) else []
+                names = names[batch_axes - len(contents.shape) + 1 :]
+                updates += self._adopting(contents, names if any(names) else [], True)
+            contents.write(rows, data, batch_axes, set_cursor, updates)
             if set_cursor:
-                self._set_last_cursor(cursor)
-                self._get_new_len(data, cursor)
-            self._bump_mutation_revision()
+                self._last_cursor = cursor
+
+    def _counts_after(self, contents: Contents, appended: Refs | None) -> list[Assignment]:
+        """What TorchRL's own `set` does besides storing, as part of the write's one commit.
+
+        TorchRL keeps these counts in `multiprocessing.Value`s. Their C objects are assigned, since
+        a commit must run no Python code.
+        """
+        revision = self._mutation_revision_value.get_obj()
+        following = revision.value + 1
+        updates: list[Assignment] = [(revision, "value", following), (self, "_revision", following)]
+        if appended is not None and appended.size:
+            length, capacity = self._len_value.get_obj(), contents.shape[: self.ndim].numel()
+            steps = appended.size * capacity // contents.table.capacity
+            last = appended.item(-1) * contents.shape[0] // contents.table.capacity
+            updates.append((length, "value", min(length.value + steps, capacity)))
+            updates.append((self._last_cursor_index_value.get_obj(), "value", last))
+        return updates
 
     def _first_contents(self, cursor: Any, data: Any) -> Contents:
         if isinstance(cursor, tuple):
@@ -188,33 +208,27 @@ class CompressedStorage(StoreOwner, TensorStorage):  # type: ignore[misc]
         device = first.device if self.device == "auto" else self.device
         return Contents(self._store, (length, *inner), device)
 
-    def _initialize(self, contents: Contents, data: Any, batch_axes: int) -> None:
-        names = data.names if is_tensor_collection(data) else []
-        names = names[batch_axes - len(contents.shape) + 1 :]
-        self._adopt(contents, names if any(names) else [])
-
-    def _adopt(self, contents: Contents, names: list[str | None]) -> None:
-        self._contents, self._names = contents, names
-        self.initialized = contents.table.schema is not None
-        if self.initialized:
-            self.device, self.max_size = contents.table.device, contents.shape[: self.ndim].numel()
-        self.__dict__.pop("_storage", None)
+    def _adopting(self, contents: Contents, names: list[Any], has_fields: bool) -> list[Assignment]:
+        new = {"_contents": contents, "_names": names, "initialized": has_fields, "_view": None}
+        if has_fields:
+            size = contents.shape[: self.ndim].numel()
+            new |= {"device": contents.table.device, "max_size": size}
+        return [(self, name, value) for name, value in new.items()]
 
     def get(self, index: Any) -> Any:
         """Reads at any index.
 
         :param index: An integer, a slice, integers, a mask, a tuple of these, or a key
-        :return: The steps, on `device`. Slices and keys give a view, which decodes nothing until
-            a compressed tensor in it is used, and stores in-place changes
+        :return: The steps, on `device`. Integers, slices and keys give a view, which decodes
+            nothing until a compressed tensor in it is used, and stores in-place changes
         :raises RuntimeError: If nothing has been written yet
         :raises IndexError: If the index lies beyond the stored steps
         """
         self._require_readable()
         parts = index if isinstance(index, tuple) else (index,)
         with self._store.lock:
-            if all(isinstance(part, (slice, str)) for part in parts):
-                self._drop_detached_view()
-                view = super().get(index)
+            if all(map(_gives_view, parts)):
+                view = super().get(index.item() if hasattr(index, "item") else index)
                 return view.copy() if view is self._storage and hasattr(view, "copy") else view
             return self._named(self._contents.read(self._rows(index)), len(parts))
 
@@ -227,8 +241,8 @@ class CompressedStorage(StoreOwner, TensorStorage):  # type: ignore[misc]
                 return self._named(self._contents.read_small_fields(self._rows(index)), len(index))
         return self.get(index)
 
-    def _rows(self, index: Any) -> torch.Tensor:
-        return self._contents.grid[: self._len_along_dim0][_on_host(index)]
+    def _rows(self, index: Any) -> Refs:
+        return rows_at(index, (self._len_along_dim0, *self._contents.shape[1:]))
 
     def _named(self, data: Any, indexed_axes: int) -> Any:
         """Gives the batch axes that an index has left alone their names."""
@@ -240,9 +254,8 @@ class CompressedStorage(StoreOwner, TensorStorage):  # type: ignore[misc]
     def _empty(self) -> None:
         self._require_owner()
         with self._store.lock:
-            super()._empty()
-            self._contents.clear()
-            self.__dict__.pop("_storage", None)
+            self._view, updates = None, self._counts_after(self._contents, None)
+            self._contents.clear([*updates, (self._len_value.get_obj(), "value", 0)])
 
     # TorchRL shares a storage's length between processes. The frames are not shared, so another
     # process may only read them, and only for as long as its copy is current.
@@ -278,9 +291,8 @@ class CompressedStorage(StoreOwner, TensorStorage):  # type: ignore[misc]
 
         :return: Plain values and tensors
         """
-        with self._store.lock:
-            state = self._state(for_file=False)
-        return dict(tree_map_only(np.ndarray, torch.tensor, state))
+        state = snapshot.in_memory(self._captured())
+        return dict(tree_map_only(np.ndarray, partial(torch.tensor, device="cpu"), state))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Replaces the contents.
@@ -294,21 +306,20 @@ class CompressedStorage(StoreOwner, TensorStorage):  # type: ignore[misc]
         arrays = tree_map_only(torch.Tensor, lambda t: t.numpy(force=True).copy(), state_dict)
         self._restore(dict(arrays))
 
-    def _state(self, for_file: bool) -> dict[str, Any]:
-        return self._contents.state(for_file) | {
-            "kind": _KIND,
-            "ndim": self.ndim,
-            "names": self._names,
-            "length": len(self),
-            "cursor": self._last_cursor_index,
-        }
+    def _captured(self) -> dict[str, Any]:
+        with self._store.lock:
+            return self._contents.capture() | {
+                "kind": _KIND,
+                "ndim": self.ndim,
+                "names": self._names,
+                "length": len(self),
+                "cursor": self._last_cursor_index,
+            }
 
     def _restore(self, state: dict[str, Any]) -> None:
         """The records keep their codec. The other options stay this storage's."""
         self._require_owner()
-        with refusing_damage():
-            options = replace(self._store.options, codec=state["options"]["codec"])
-        contents = Contents.from_state(state, self._contents.table.device, options)
+        contents = Contents.from_state(state, self._contents.table.device, self._store.options)
         with refusing_damage():
             ndim, names = whole_number("ndim", state["ndim"], 1), list(state["names"])
             shape, cursor = contents.shape[:ndim], state["cursor"]
@@ -324,16 +335,19 @@ class CompressedStorage(StoreOwner, TensorStorage):  # type: ignore[misc]
                 f"max_size={self.max_size} and ndim={self.ndim}"
             )
         with self._store.lock:
-            self._adopt(contents, names)
+            replaced = self._contents
+            self._store.commit(self._adopting(contents, names, contents.table.schema is not None))
             self._len = length
             self._set_last_cursor(cursor)
             self._bump_mutation_revision()
+            replaced.views.move_to(contents.views, replaced.table.columns)
 
     def __getstate__(self) -> dict[str, Any]:
         with self._store.lock:
             state: dict[str, Any] = super().__getstate__()
-            state["_contents"] = self._contents.state(for_file=False), self._contents.table.device
-        state.pop("_storage", None)
+            captured = self._contents.capture()
+        state["_contents"] = snapshot.in_memory(captured), self._contents.table.device
+        state.pop("_view", None)
         if type(self.checkpointer) is _Checkpointer:  # A pickle names no private class.
             state["_checkpointer"] = None
         if get_spawning_popen() is None:  # The copy has a length of its own, so it may be written.
@@ -347,10 +361,10 @@ class CompressedStorage(StoreOwner, TensorStorage):  # type: ignore[misc]
         self._owner = self._owner or os.getpid()
 
 
-def _on_host(index: Any) -> Any:
-    if isinstance(index, torch.Tensor):
-        return index.cpu()
-    return tuple(map(_on_host, index)) if isinstance(index, tuple) else index
+def _gives_view(part: Any) -> bool:
+    """Whether torch would answer this part of an index with a view, and not with a copy."""
+    is_basic = part is None or part is Ellipsis or isinstance(part, (int, slice, str))
+    return is_basic or getattr(part, "ndim", None) == 0
 
 
 def _stacked(items: list[Any]) -> Any:

@@ -6,6 +6,7 @@ costs memory, since frames are shared only after their bytes have been compared.
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
+from functools import lru_cache
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32
@@ -68,6 +69,7 @@ class Streams:
         return self._open.pop(next(iter(self._open))) if self._open else 0
 
 
+@lru_cache(maxsize=16)
 def largest_pair(schema: Schema) -> tuple[Path, Path] | None:
     """The paths of the largest field that has a `next` partner, and of that partner."""
     pairs = {}

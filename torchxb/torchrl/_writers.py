@@ -18,7 +18,8 @@ def rewind(storage: Any, index: Any, length: int) -> None:
     if not (rows := _appended_rows(index)):
         return
     first, last = rows[0], storage._last_cursor_index
-    if first != (0 if last is None or not len(storage) else (last + 1) % length):
+    following = 0 if last is None or not len(storage) else (last + 1) % length
+    if first != following and not _first_after_gap(storage, rows):
         return  # It does not follow the last append, so the user called `set`.
     for buffer in storage._attached_entities:
         writer = getattr(buffer, "_writer", None)
@@ -26,19 +27,24 @@ def rewind(storage: Any, index: Any, length: int) -> None:
             continue
         # Before the first write, the length of a storage with several axes is not known.
         if not storage.initialized or writer._cursor == (first + len(rows)) % length:
-            writer._cursor, writer._write_count = first, writer._write_count - len(rows)
+            writer._cursor, writer._write_count = following, writer._write_count - len(rows)
 
 
 def require_no_gap(storage: Any, index: Any) -> None:
     """Refuses a buffer's append beyond the stored steps, from a writer that was not rewound."""
-    stored = storage._len_along_dim0 or 0
-    first = min((row for row in _appended_rows(index) if row >= stored), default=stored)
-    if first > stored and storage._attached_entities and not storage._is_full:
+    if storage._attached_entities and (first := _first_after_gap(storage, _appended_rows(index))):
         raise RuntimeError(
-            f"this append at row {first} would leave row {stored} unwritten, for samplers "
-            "to draw. The writer's cursor is ahead of the storage, as after a refused write: "
-            "extend a new buffer with buffer[:]"
+            f"this append at row {first} would leave row {storage._len_along_dim0 or 0} unwritten, "
+            "for samplers to draw. The writer's cursor is ahead of the storage, as after a refused "
+            "write. If trying again does not help, extend a new buffer with buffer[:]"
         )
+
+
+def _first_after_gap(storage: Any, rows: list[int]) -> int:
+    """The first of these rows that lies beyond an unwritten one, or 0 if none does."""
+    stored = storage._len_along_dim0 or 0
+    first = min((row for row in rows if row >= stored), default=stored)
+    return first if first > stored and not storage._is_full else 0
 
 
 def _appended_rows(index: Any) -> list[int]:
