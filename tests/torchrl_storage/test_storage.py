@@ -371,3 +371,18 @@ def test_without_torchrl_the_import_names_the_extra():
     code = "import sys; sys.modules['torchrl'] = None; import torchxb.torchrl"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "pip install 'torchxb[torchrl]'" in result.stderr
+
+
+@pytest.mark.parametrize("is_changed", [False, True])
+def test_writing_a_batch_back_encodes_frames_only_if_they_changed(is_changed):
+    steps = rollout(2, 50).reshape(-1)
+    buffer = rl.TensorDictReplayBuffer(storage=CompressedStorage(100), batch_size=64)
+    buffer.extend(steps.clone())
+    before = encoded_bytes(buffer.storage)
+    for _ in range(5):
+        batch = buffer.sample()
+        batch["action"] += 1
+        batch["pixels"][0] += is_changed
+        buffer[batch["index"]] = batch
+    assert (encoded_bytes(buffer.storage) > before) == is_changed
+    assert buffer[:]["action"].sum() > steps["action"].sum()

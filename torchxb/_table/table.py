@@ -116,13 +116,14 @@ class Table:
         rows: Refs,
         streams: Refs,
         items: int,
+        streams_of: Callable[[Refs], Refs] = np.zeros_like,
         cursor_updates: Sequence[Assignment] = (),
     ) -> None:
-        """Replaces these distinct rows of some columns, given that the first `items` are in use."""
+        """Replaces these distinct rows of some columns, as `Store.rewrite` does."""
         schema, listed = self.require_schema(), [*map(values.get, range(len(self.columns)))]
         updates = [*cursor_updates]
         columns = self._columns_for(schema, listed, updates)
-        self.store.rewrite(schema.row_spec, columns, listed, rows, streams, items, updates)
+        self.store.rewrite(schema.row_spec, columns, listed, rows, streams, items, updates, streams_of)
 
     def receive(
         self,
@@ -133,8 +134,7 @@ class Table:
         cursor_updates: list[Assignment],
     ) -> None:
         """Like `write`, for values that another process has encoded."""
-        columns = self._columns_for(schema, values, cursor_updates)
-        self.store.receive(schema.row_spec, columns, values, rows, wrapped, cursor_updates)
+        self.write(schema, values, rows, np.zeros_like(rows), wrapped, cursor_updates)
 
     def _columns_for(
         self, schema: Schema, values: list[Any], updates: list[Assignment]

@@ -103,9 +103,12 @@ class Contents:
             table.streams = self._streams.limit
         elif not is_new or len(values) < len(schema.leaves):
             by_column = {schema.by_path[path]: value for path, value in values.items()}
-            table.rewrite(by_column, np.array(at, np.int64), streams, used, updates)
+            table.rewrite(by_column, np.array(at, np.int64), streams, used, self._lane_of, updates)
             return
         table.write(schema, [*values.values()], as_index(at), streams, end < used, updates)
+
+    def _lane_of(self, rows: Refs) -> Refs:
+        return rows % self._lanes
 
     def _assign(self, path: Path, rows: Refs, value: Any) -> None:
         self._write(self.table.require_schema(), rows, {path: value}, False, [])
