@@ -36,6 +36,8 @@ class Table:
         self.schema: Schema | None = None
         self.columns: list[Any] = []  # in the order of the schema's leaves
         self.scales: dict[int, Scale] = {}  # for the columns that are normalised when read
+        # This is set while another process's call is served, and packs what `finish` would decode.
+        self.finish_elsewhere: Callable[..., tuple[Any, list[torch.Tensor]]] | None = None
 
     def require_schema(self) -> Schema:
         if self.schema is None:
@@ -123,7 +125,9 @@ class Table:
         schema, listed = self.require_schema(), [*map(values.get, range(len(self.columns)))]
         updates = [*cursor_updates]
         columns = self._columns_for(schema, listed, updates)
-        self.store.rewrite(schema.row_spec, columns, listed, rows, streams, items, updates, streams_of)
+        self.store.rewrite(
+            schema.row_spec, columns, listed, rows, streams, items, updates, streams_of
+        )
 
     def receive(
         self,
@@ -178,6 +182,8 @@ class Table:
 
     def read(self, rows: Refs, chosen: Selection) -> Any:
         """These rows as a batch: normalised, on the device, and nested like an item."""
+        if self.finish_elsewhere:
+            return self.gather(rows, chosen, ())[0]
         return chosen.nest(self.tensors(rows, chosen))
 
     def tensors(self, rows: Refs, chosen: Selection) -> list[torch.Tensor]:
@@ -197,7 +203,13 @@ class Table:
             batch = [store.take([c], (at,))[0] for c, at in zip(columns, rows, strict=True)]
         else:
             batch = store.take(columns, (rows,))
-        tensors = self._finished(chosen, store.tensors([*batch, *extra], self.device))
+        return (self.finish_elsewhere or self.finish)(batch, chosen, extra)
+
+    def finish(
+        self, batch: list[Any], chosen: Selection, extra: Sequence[Array]
+    ) -> tuple[Any, list[torch.Tensor]]:
+        """Decodes what `gather` took. It needs no columns, so another process's table can do it."""
+        tensors = self._finished(chosen, self.store.tensors([*batch, *extra], self.device))
         return chosen.nest(tensors), tensors[len(batch) :]
 
     def _finished(self, chosen: Selection, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
