@@ -54,7 +54,9 @@ def _npz_arrays(archive: zipfile.ZipFile, stack: ExitStack) -> dict[str, Any]:
             parent = arrays
             for group in groups:
                 parent = parent.setdefault(group, {})
-            parent[last] = _NpyStream(stack.enter_context(archive.open(name)))
+            parent[last] = _NpyStream(
+                name.removesuffix(".npy"), stack.enter_context(archive.open(name))
+            )
     return arrays
 
 
@@ -64,14 +66,19 @@ class _NpyStream:
     Going back to an earlier row is slow, since a zip member is then read again from its start.
     """
 
-    def __init__(self, file: IO[bytes]) -> None:
+    def __init__(self, name: str, file: IO[bytes]) -> None:
         is_short = npy.read_magic(file) == (1, 0)
         read_header = npy.read_array_header_1_0 if is_short else npy.read_array_header_2_0
         self.shape, self._is_fortran, self.dtype = read_header(file)
-        self._file, self._start = file, file.tell()
+        self._name, self._file, self._start = name, file, file.tell()
         self._whole: Array | None = None
 
     def __getitem__(self, rows: slice) -> Array:
+        if self.dtype.hasobject:
+            raise TypeError(
+                f"{self._name!r} holds pickled objects, and reading those could run code. Pass a "
+                "dict of the arrays that you need in place of the file"
+            )
         if self._is_fortran:  # The rows are not contiguous, so the array is read whole.
             if self._whole is None:
                 self._whole = self._read(0, self.shape[::-1]).T
