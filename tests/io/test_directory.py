@@ -117,6 +117,14 @@ def test_segments_grow_with_the_field_and_shrink_to_fit_the_disk(tmp_path, monke
 
 
 @on_linux
+def test_two_hundred_large_fields_fit_in_a_process_s_mappings(tmp_path):
+    allocate, *others = (disk.DiskAllocator(str(tmp_path)) for _ in range(200))
+    pages = [allocate(PAGE // 64) for _ in range(512)]  # as many as a field of 128 MB has
+    assert len(segments(tmp_path)) * (len(others) + 1) < 65_530 // 3
+    assert sum(segments(tmp_path)) < 1.1 * sum(map(len, pages))
+
+
+@on_linux
 def test_a_killed_process_leaves_nothing(tmp_path):
     def fill(connection):
         buffer = TensorBuffer(1000, directory=tmp_path)

@@ -22,9 +22,10 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-# A new segment is this fraction of the field. Little space is then unused, and a terabyte takes
-# a few thousand mappings, where Linux allows a process 65,530.
+# Linux allows a process 65,530 mappings. A new segment is a fixed fraction of its field, so the
+# count grows slowly: a terabyte takes ten times `_SEGMENTS_A_FIELD`, and little space is unused.
 _SEGMENTS_A_FIELD = 256
+_SEGMENTS_OF_ALL_FIELDS = 4096  # A process with many fields gives each a share of these instead.
 _ZEROS_BYTES = 1 << 20
 
 _MAP_FIXED = 0x10
@@ -50,9 +51,9 @@ class Region(mmap.mmap):
     """The memory under a mapped array."""
 
     is_saved = False  # Whether this is a whole file that `save` wrote.
-    source: Extent | None = None  # For a column: its first rows, as they are in a saved file.
-    changed_bytes = 0  # How many of those have been written to, and so copied to memory.
-    is_row_in_file: NDArray[np.bool_] | None = None  # The same by row, once any is written.
+    source: Extent | None = None  # For a mapped column: where its saved rows are in the file.
+    changed_bytes = 0  # The bytes of those rows that writes have since moved to memory.
+    is_row_in_file: NDArray[np.bool_] | None = None  # By row. It is made at the first write.
 
     def array(self) -> NDArray[np.uint8]:
         return np.ndarray(len(self), np.uint8, self)
@@ -117,13 +118,15 @@ class DiskAllocator:
         self._segments: list[weakref.ref[Region]] = []
         self._spare: list[NDArray[np.uint8]] = []  # The newest segment's unused pages, last first.
         self._process = os.getpid()
+        _allocators.add(weakref.ref(self, _allocators.discard))
 
     def __call__(self, size: int) -> NDArray[np.uint8]:
         if self._process != os.getpid():
             self._spare, self._process = [], os.getpid()
         if not self._spare:
             live = [segment for ref in self._segments if (segment := ref()) is not None]
-            count = max(sum(map(len, live)) // _SEGMENTS_A_FIELD // size, 1)
+            share = min(_SEGMENTS_A_FIELD, max(_SEGMENTS_OF_ALL_FIELDS // len(_allocators), 2))
+            count = max(sum(map(len, live)) // share // size, 1)
             try:
                 segment = self._new_segment(count * size)
             except DirectoryError:
@@ -144,6 +147,10 @@ class DiskAllocator:
                 raise
             problem = f"{error.strerror}, so nothing was added. The buffer's directory is"
             raise DirectoryError(error.errno, problem, self._directory) from None
+
+
+# Not a WeakSet: its callback is Python code, and a Ctrl-C that lands in a callback is lost.
+_allocators: set[weakref.ref[DiskAllocator]] = set()
 
 
 def _reserve(file: IO[bytes], size: int) -> None:
