@@ -19,7 +19,7 @@ from items import assert_same_items, noise, pick
 from oracle import assert_same_bits
 from saved import members_of, rebuild
 from torchxb import FormatError, PrioritizedSampler, TensorBuffer, sb3
-from torchxb._core.field import Field
+from torchxb._io import checking
 from torchxb._io import members as zip_members
 
 ITEMS = 3000
@@ -152,7 +152,7 @@ def test_a_flipped_bit_anywhere_is_refused(path):
 def test_bad_records_are_refused_even_if_the_file_says_that_they_were_checked(path):
     members = members_of(path)
     manifest = json.loads(members["manifest.json"])
-    manifest["content"]["fields"]["obs"]["checked"] = [[[1, 1, 1]]]
+    manifest["content"]["fields"]["obs"]["is_checked"] = True
     pages = max(members, key=lambda name: len(members[name]))
     changed = {"manifest.json": json.dumps(manifest), pages: b"\xff" * len(members[pages])}
     rebuild(path, members | changed)
@@ -178,7 +178,7 @@ def test_multiprocessing_sends_the_path_and_checks_no_record(path, cls, monkeypa
     buffer.sample(3)
     message = sent(buffer)
     assert len(message) < (1 << 18) + 10_000
-    monkeypatch.delattr(Field, "restore")
+    monkeypatch.delattr(checking, "_require_sound")
     monkeypatch.delattr(zip_members, "crc32")
     received = pickle.loads(message)
     assert (type(received), received.label, received.stats()) == (cls, "kept", buffer.stats())

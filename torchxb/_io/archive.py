@@ -62,6 +62,12 @@ class Deferred(NamedTuple):
     in_memory: Callable[[], Any]
 
 
+class MappedPieces(list[Array]):
+    """A list of byte arrays in a mapped file, which `read` has not looked at."""
+
+    to_verify: Member | None  # Whoever uses them must check this member's checksum, if any.
+
+
 def write(path: FilePath, tree: dict[str, Any]) -> None:
     """Replaces `path` in one step, or raises and leaves it as it was."""
     replace_file(path, lambda file: write_to(file, tree))
@@ -87,11 +93,11 @@ def write_to(file: IO[bytes], tree: dict[str, Any]) -> None:
     write_members(file, members())
 
 
-def read(source: FilePath | io.BytesIO, mmap: bool = False) -> dict[str, Any]:
+def read(source: FilePath | io.BytesIO, mmap: bool = False, verify: bool = True) -> dict[str, Any]:
     """The tree that `write` was given. Raises FormatError unless all of the file is as written.
 
-    With `mmap`, lists of byte arrays are read-only views of the file, and padded arrays are mapped
-    so that writes to them stay in memory.
+    With `mmap`, lists of byte arrays are `MappedPieces`, and padded arrays are mapped so that
+    writes to them stay in memory. Without `verify`, the checksums of those two kinds are skipped.
     """
     raw: Any = source if isinstance(source, io.BytesIO) else io.FileIO(os.path.expanduser(source))
     with Reader(raw) as file, refusing_damage():
@@ -111,7 +117,7 @@ def read(source: FilePath | io.BytesIO, mmap: bool = False) -> dict[str, Any]:
             if not isinstance(parent, (dict, list)) or parent[last] is not None:
                 raise ValueError(f"array {number} has no place")
             member = members[f"arrays/{number}"]
-            parent[last] = _read_array(file, mapped, member, entry, stated_lengths)
+            parent[last] = _read_array(file, mapped, verify, member, entry, stated_lengths)
         return tree
 
 
@@ -192,6 +198,7 @@ def _read_manifest(file: Reader, member: Member) -> dict[str, Any]:
 def _read_array(
     file: Reader,
     mapped: MappedFile | None,
+    verify: bool,
     member: Member,
     entry: dict[str, Any],
     stated_lengths: list[int],
@@ -208,9 +215,10 @@ def _read_array(
             raise ValueError(f"{member.name} is cut into impossible pieces")
         starts = range(0, member.size, entry["piece"])
         if mapped is not None:
-            file.check(member, _CHUNK_BYTES)
             data = mapped.array()[member.start : member.start + member.size]
-            return [data[at : at + starts.step] for at in starts]
+            pieces = MappedPieces(data[at : at + starts.step] for at in starts)
+            pieces.to_verify = member if verify else None
+            return pieces
         result = parts = [np.empty(min(starts.step, member.size - at), np.uint8) for at in starts]
     elif "length" in entry:
         if entry["length"] < shape[0]:
@@ -218,7 +226,8 @@ def _read_array(
         whole = entry["length"], *shape[1:]
         try:
             if mapped is not None:
-                file.check(member, _CHUNK_BYTES)
+                if verify:
+                    file.check(member, _CHUNK_BYTES)
                 column = mapped.column(file.fileno(), member.start, member.size, whole, dtype)
                 return Padded(column, shape[0])
             result = Padded(np.zeros(whole, dtype), shape[0])

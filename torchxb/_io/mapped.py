@@ -16,8 +16,10 @@ import mmap
 import os
 import pickle
 import sys
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
+from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, Self
 
@@ -25,6 +27,10 @@ import numpy as np
 
 from torchxb._core import disk
 from torchxb._core.disk import Extent, Region, region_of
+from torchxb._core.field import Field
+from torchxb._core.lock import Guard
+from torchxb._core.prefetch import prefetch_batches
+from torchxb_kernels.format import SLACK
 from torchxb_kernels.interface import Array
 
 _COMPARED_BYTES = 1 << 16
@@ -38,12 +44,21 @@ class MappedFile(Region):
     is_saved = True
     path: str
     identity: tuple[int, ...]
+    _descriptor: int
 
     @classmethod
     def of(cls, descriptor: int, path: str) -> Self:
         file = cls(descriptor, 0, access=mmap.ACCESS_READ)
         file.path, file.identity = os.path.realpath(path), _identity(os.fstat(descriptor))
+        file._descriptor = os.dup(descriptor)
+        weakref.finalize(file, os.close, file._descriptor)
         return file
+
+    def require_unchanged(self) -> None:
+        """The mapping of a file that was rewritten in place has other data, or crashes."""
+        if _identity(os.fstat(self._descriptor)) != self.identity:
+            problem = "the file of a buffer with mmap=True was changed in place, so load it again"
+            raise OSError(errno.ESTALE, problem, self.path)
 
     def is_at_path(self) -> bool:
         try:
@@ -72,23 +87,50 @@ class MappedFile(Region):
         return _mapped_again, (self.path, self.identity)
 
 
+def watch(guard: Guard, arrays: Iterable[Array]) -> None:
+    """If any of a store's arrays is in a mapped file, each use of the store checks that file."""
+    for region in filter(None, map(region_of, arrays)):
+        file = region.source.file if region.source else region
+        if isinstance(file, MappedFile):
+            guard.check_on_entry(partial(_require_unchanged, weakref.ref(file)))
+            prefetch_batches(guard)
+            return
+
+
+def _require_unchanged(reference: weakref.ref[MappedFile]) -> None:
+    if (file := reference()) is not None:  # It goes once the store has no more data there.
+        file.require_unchanged()
+
+
 def send_by_path(cls: type) -> None:
     """Has multiprocessing follow Note [By path] for this class. It looks up no base classes."""
     ForkingPickler.register(cls, _reduce)
 
 
-def pages_by_path(pages: list[Array]) -> Any:
-    """What unpickles as these pages, or None if none of them is in a file that can be sent."""
-    regions = list(map(region_of, pages))
-    file = next((region for region in regions if isinstance(region, MappedFile)), None)
+class SentPages(list[Array]):
+    """A field's pages as they arrive by path. No file can hold this type."""
+
+
+def pages_by_path(field: Field) -> dict[str, Any] | None:
+    """The keys of a field's state that hold its pages, or None if no file of theirs can be sent."""
+    table, (last, filled) = field.table, divmod(field.head, field.table.page_bytes)
+    pages = {number: table.pages[number] for number in sorted(table.pages) if number < last}
+    regions = {number: region_of(page) for number, page in pages.items()}
+    file = next((region for region in regions.values() if isinstance(region, MappedFile)), None)
     if file is None or not file.is_at_path():
         return None
     first = file.array().ctypes.data
-    places = [
-        (page.ctypes.data - first, len(page)) if region is file else page
-        for page, region in zip(pages, regions, strict=True)
-    ]
-    return Call(_pages, file, places)
+    places = {
+        n: (p.ctypes.data - first, len(p)) if regions[n] is file else p for n, p in pages.items()
+    }
+    if filled:
+        places[last] = np.pad(table.pages[last][:filled], (0, SLACK))
+    return {
+        "head": field.head,
+        "numbers": np.array(list(places), np.int64),
+        "uses": np.array(list(map(table.uses, places)), np.int64),
+        "pages": Call(_pages, file, list(places.values())),
+    }
 
 
 def column_by_path(array: Array, rows: int) -> Any:
@@ -154,7 +196,7 @@ def _mapped_again(path: str, identity: tuple[int, ...]) -> MappedFile:
 
 def _pages(file: MappedFile, places: list[Any]) -> list[Array]:
     data = file.array()
-    return [data[at[0] : at[0] + at[1]] if type(at) is tuple else at for at in places]
+    return SentPages(data[at[0] : at[0] + at[1]] if type(at) is tuple else at for at in places)
 
 
 def _column(source: Extent, shape: tuple[int, ...], dtype: str, changes: dict[int, Array]) -> Array:

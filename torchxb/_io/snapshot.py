@@ -6,6 +6,7 @@ docs/format.md has the keys.
 import io
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,21 +37,16 @@ from torchxb._io.archive import (
     refusing_damage,
 )
 from torchxb._io.atomic import FilePath
-from torchxb._io.frozen_pages import FrozenPages
-from torchxb._io.frozen_rows import FrozenRows, rows_in_use
+from torchxb._io.checking import is_checked, is_taken_unread, restore
+from torchxb._io.frozen_pages import frozen_field
+from torchxb._io.frozen_rows import copied_column, copy_in_use, frozen_column, rows_in_use
 from torchxb._store.store import Store
-from torchxb_kernels.interface import Array, Refs
+from torchxb_kernels.interface import Array
 
 MAX_STREAMS = 1 << 20
 _MAX_AXES = 64  # NumPy's limit, and the C extension's. A column has one more than its items.
 _MAX_OFFSET = 1 << 62
 _LEAST_TABLE_ROWS = 1 << 20  # Any file may ask for a page table of this size.
-
-
-class _Checked(NamedTuple):
-    """Marks a field that was sent by path, with its pages' counts. No file can hold this type."""
-
-    counts: Array
 
 
 def capture(store: Store, columns: Mapping[Any, Column], end: int | None = None) -> dict[str, Any]:
@@ -59,33 +55,30 @@ def capture(store: Store, columns: Mapping[Any, Column], end: int | None = None)
     The slow part is done by `archive.write` or `in_memory`, which need no lock. Either can be
     given the state once. The rows from `end` on are known to be zeros, and are not searched.
     """
-    names = list(columns)
+    names, arrays = list(columns), {name: stored_array(columns[name]) for name in columns}
     fields: dict[str, Any] = {}
     described: dict[Any, Any] = {}
     for field, members in by_stored_field(list(columns.values())).items():
-        label = str(field.spec.name)
+        label, own = str(field.spec.name), [names[c] for c in members]
         while label in fields:  # A column from another buffer can repeat a name.
             label += "'"
-        refs = {names[c]: stored_array(columns[names[c]]) for c in members}
-        if (by_path := _field_by_path(field)) is not None:
-            fields[label] = by_path
-            described |= {name: _column_by_path(label, refs[name], end) for name in refs}
-            continue
-        copies = {name: _copy_in_use(refs[name][:end]) for name in refs}
-        fields[label] = _captured_field(field, list(copies.values()))
-        described |= {name: _copied_column(label, copies[name], len(refs[name])) for name in refs}
-    for name, column in columns.items():
-        if isinstance(column, CompressedArray):
-            continue
-        if mapped.is_sending.get():
-            described[name] = _column_by_path(None, column, end)
+        if mapped.is_sending.get() and (pages := mapped.pages_by_path(field)):
+            fields[label] = _description(field) | pages | {"is_checked": is_checked(store.guard)}
+            described |= {name: _column_to_send(label, arrays[name], end) for name in own}
         else:
-            described[name] = _frozen_column(FrozenRows(column, end, store.guard))
+            refs = {name: copy_in_use(arrays[name][:end]) for name in own}
+            fields[label] = frozen_field(_description(field), field, list(refs.values()))
+            described |= {name: copied_column(label, refs[name], len(arrays[name])) for name in own}
+    for name in arrays.keys() - described.keys():
+        if mapped.is_sending.get():
+            described[name] = _column_to_send(None, arrays[name], end)
+        else:
+            described[name] = frozen_column(arrays[name], end, store.guard)
     return {
         "format": FORMAT_VERSION,
         "options": store.options.saved(),
         "fields": fields,  # These come first, since finishing one may renumber its references.
-        "columns": {name: described[name] for name in columns},
+        "columns": {name: described[name] for name in names},
     }
 
 
@@ -127,8 +120,10 @@ def load(
             names = sharers[label]
             field = _load_field(store, field_state, [arrays[name] for name in names])
             columns |= {name: CompressedArray(field, arrays[name].array) for name in names}
-    if options.directory is not None:
-        store.move_to_directory(str(options.directory))
+    fields = state["fields"].values()
+    mapped.watch(store.guard, chain((a for a, _ in arrays.values()), *(f["pages"] for f in fields)))
+    if not any(map(is_taken_unread, fields)):
+        store.clean(list(columns.values()))  # Files of version 1 can be mostly dead pages.
     store.has_mapped_columns = any(bytes_in_file(array) for array, _ in arrays.values())
     return store, columns
 
@@ -139,7 +134,7 @@ def read_file(
     """The state in a file, for `load`. Raises FormatError unless it is of this kind."""
     if not (verify or mmap):
         raise ValueError("verify=False needs mmap=True: otherwise the whole file is read anyway")
-    state = read(source, mmap)
+    state = read(source, mmap, verify)
     if state.get("kind") != kind:
         raise FormatError(
             f"the file holds a {kind_of(state)}, not a {kind}: load it with that class"
@@ -203,36 +198,6 @@ def _description(field: Field) -> dict[str, Any]:
     }
 
 
-def _captured_field(field: Field, columns: list[Refs]) -> Deferred:
-    description, pages = _description(field), FrozenPages(field)
-
-    def finish(for_file: bool) -> dict[str, Any]:
-        pages.find_needed([refs.reshape(-1) for refs in columns])
-        streamed = Streamed(
-            np.dtype(np.uint8), (pages.size,), pages, piece=1 << description["shift"]
-        )
-        return description | {
-            "head": pages.head,
-            "numbers": pages.numbers,
-            "pages": streamed if for_file else list(pages),
-        }
-
-    return Deferred(lambda: finish(True), lambda: finish(False))
-
-
-def _field_by_path(field: Field) -> dict[str, Any] | None:
-    """None unless the field can be sent as Note [By path] describes."""
-    if not mapped.is_sending.get():
-        return None
-    state = field.saved_pages()
-    numbers = np.array(sorted(state["pages"]), np.int64)
-    pages = mapped.pages_by_path([state["pages"][number] for number in numbers.tolist()])
-    own = {"head": state["head"], "numbers": numbers, "pages": pages}
-    return pages and _description(field) | own | {
-        "checked": _Checked(field.counts_by_page(numbers))
-    }
-
-
 def _load_field(store: Store, state: dict[str, Any], refs: list[Padded]) -> Field:
     name = state["name"]
     spec = FieldSpec(
@@ -253,68 +218,32 @@ def _load_field(store: Store, state: dict[str, Any], refs: list[Padded]) -> Fiel
     )
     if not is_possible:
         raise ValueError(f"the description of {name!r} is impossible")
-    pages = dict(zip(state["numbers"].tolist(), state["pages"], strict=True))
     field = store.new_field(spec, geometry)
-    if isinstance(checked := state.get("checked"), _Checked):
-        field.restore_checked({"head": head, "pages": pages}, state["numbers"], checked.counts)
-    else:
-        field.restore({"head": head, "pages": pages}, [array[:rows] for array, rows in refs])
+    restore(field, state, [array[:rows].reshape(-1) for array, rows in refs])
     return field
 
 
 def _fit_in_table(numbers: Array, shift: int) -> bool:
     """Whether each page gets a row of its own, in a page table that is not far larger than they.
 
-    The widest gaps that `FrozenPages` leaves take a row for every 32 bytes of pages.
+    The widest gaps that a save leaves take a row for every 32 bytes of pages.
     """
     rows = max(_LEAST_TABLE_ROWS, 1 << (len(numbers) << shift >> 5).bit_length())
     return numbers.dtype == np.int64 and numbers.shape == np.unique(numbers % rows).shape
 
 
-def _copied_column(label: str | None, rows: Array, length: int) -> Deferred:
-    return Deferred(
-        lambda: {"field": label, "rows": Streamed(rows.dtype, rows.shape, [rows], length)},
-        lambda: {"field": label, "rows": rows, "length": length},
-    )
-
-
-def _frozen_column(frozen: FrozenRows) -> Deferred:
-    def for_file() -> dict[str, Any]:
-        column = frozen.column
-        shape = min(max(frozen.rows_in_use(), 1), len(column)), *column.shape[1:]
-        return {
-            "field": None,
-            "rows": Streamed(column.dtype, shape, frozen.parts(shape[0]), len(column)),
-        }
-
-    def in_memory() -> dict[str, Any]:
-        streamed, at = for_file()["rows"], 0
-        rows = np.empty(streamed.shape, streamed.dtype)
-        for part in streamed.parts:
-            rows[at : at + len(part)], at = part, at + len(part)
-        return {"field": None, "rows": rows, "length": streamed.length}
-
-    return Deferred(for_file, in_memory)
-
-
-def _column_by_path(label: str | None, array: Array, end: int | None) -> Any:
+def _column_to_send(label: str | None, array: Array, end: int | None) -> Any:
     """Follows Note [By path] if the column is in a file, and otherwise copies it."""
     rows = rows_in_use(array[:end])
     if by_path := mapped.column_by_path(array, rows):
         return {"field": label, "rows": mapped.Call(Padded, by_path, rows)}
-    return _copied_column(label, array[:rows].copy(), len(array))
+    return copied_column(label, array[:rows].copy(), len(array))
 
 
 def padded(array: Array) -> Streamed:
     """A copy of an array for a file, without its unused capacity. It is read back as `Padded`."""
-    rows = _copy_in_use(array)
+    rows = copy_in_use(array)
     return Streamed(rows.dtype, rows.shape, [rows], len(array))
-
-
-def _copy_in_use(array: Array) -> Array:
-    """Leaves out the rows of zeros at the end, but keeps one row, as a file does."""
-    rows = rows_in_use(array)
-    return array[:rows].copy() if rows else np.zeros((1, *array.shape[1:]), array.dtype)
 
 
 def _load_array(state: dict[str, Any]) -> Padded:
