@@ -52,6 +52,9 @@ KINDS = {
 }
 
 STACK_HEADER = struct.Struct("<BB")  # frames, axis
+FILTERED = 0x80  # in a stack's axis byte: it has one more link, to the description of its filter
+NARROW = 0x40  # the same: that filter stores one byte for each number
+FILTER_HEADER = struct.Struct("<BBI")  # filter, channels, span
 LINK = struct.Struct("<I")  # distance back to a record; 0 is a frame of zeros
 DIGEST = struct.Struct("<Q")  # the same in every copy of a root
 RECORD_HEADER = struct.Struct("<BI")  # kind, payload bytes

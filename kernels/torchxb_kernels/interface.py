@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from torchxb_kernels.filters import Filter
 from torchxb_kernels.format import Kind
 from torchxb_kernels.image import Image, find_image
 from torchxb_kernels.page_table import PageTable
@@ -45,17 +46,30 @@ class EncoderConfig:
     # True if a column and its `next_` partner are several steps apart. Each is then compared only
     # with its own earlier items, as if it had streams of its own.
     columns_apart: bool = False
+    filter: Filter | None = None  # only for rle and pixel; see Note [Filters]
+    # Gets a frame that the filter cannot hold. It returns the description of `Filter.extended`, or
+    # None to have that item stored with no filter.
+    extend_filter: Callable[[bytes], bytes | None] = lambda frame: None
 
     @property
     def item_bytes(self) -> int:
         return math.prod(self.shape) * self.itemsize
 
+    @property
+    def frame_shape(self) -> tuple[int, ...]:
+        frames, axis = self.layout
+        return tuple(extent // (frames if a == axis else 1) for a, extent in enumerate(self.shape))
+
+    @property
+    def stored_form(self) -> tuple[tuple[int, ...], int]:
+        """The shape and item size of a frame as the codecs see it, which is after the filter."""
+        shape = self.frame_shape
+        return (self.filter.stored_shape(shape), 1) if self.filter else (shape, self.itemsize)
+
     @cached_property
     def image(self) -> Image | None:
         """How a frame is read as pixels. A frame with no rows and columns is left to rle."""
-        frames, axis = self.layout
-        shape = [extent // (frames if a == axis else 1) for a, extent in enumerate(self.shape)]
-        return find_image(tuple(shape), self.itemsize)
+        return find_image(*self.stored_form)
 
     @property
     def compares_codecs(self) -> bool:
@@ -66,8 +80,12 @@ class EncoderConfig:
         """The kind of key that each stream starts with. For `auto`, colour images prefer pixel."""
         if self.image is None:
             return Kind.KEY if self.kind == Kind.PIXEL_KEY else self.kind
-        is_colour = self.itemsize == 1 and self.image.channels > 1
+        is_colour = self.stored_form[1] == 1 and self.image.channels > 1
         return Kind.PIXEL_KEY if self.is_auto and is_colour else self.kind
+
+    def can_resume(self, key: "StoredKey") -> bool:
+        """Whether the key's frame was stored in the form that this encoder stores frames in."""
+        return (key.filter and key.filter.header) == (self.filter and self.filter.header)
 
 
 class Block(NamedTuple):
@@ -117,6 +135,7 @@ class StoredKey(NamedTuple):
     needs: int  # the oldest offset that decoding it reads
     is_pixel: bool
     standalone_bytes: int  # about what it takes with no base
+    filter: Filter | None = None  # that of the item which it was found under
 
 
 class Encoder(Protocol):
@@ -173,6 +192,12 @@ class HostKernels(Protocol):
 
     def check(self, table: PageTable, refs: Refs, span: int, expand: Expand, /) -> int:
         """Counts the leading references that are safe to decode and read at most `span` back."""
+
+    def first_alike(self, table: PageTable, refs: Refs, /) -> Refs:
+        """For each stack, the position of one with an equal filter and layout; -1 if unfiltered.
+
+        That is the first such stack, or at least one whose own entry is its own position.
+        """
 
     def move(self, table: PageTable, refs: Refs, to: Destination, outs: list[Array], /) -> Moved:
         """Copies these stacks and all that they lead to, in order and with their sharing kept.

@@ -8,6 +8,7 @@ streams take up the keys that are stored.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from torchxb_kernels.format import IMAGE_HEADER, KINDS
 from torchxb_kernels.interface import EncoderConfig, Layout, Refs, Rows, StoredKey
 from torchxb_kernels.page_table import PageTable
 from torchxb_kernels.reference.kinds import decode_record
-from torchxb_kernels.reference.records import Stack, read_chain, read_stack
+from torchxb_kernels.reference.records import Stack, read_chain, read_filter, read_stack
 
 
 def last_turn(column: Refs, at: Rows, streams: int) -> Refs:
@@ -55,9 +56,11 @@ def _key_of(table: PageTable, config: EncoderConfig, stream: int, ref: int) -> S
     if not KINDS[first.kind].is_tiled:
         return None
     is_pixel = KINDS[first.kind].codec == "pixel"
-    if is_pixel and IMAGE_HEADER.unpack_from(first.payload.data) != config.image:
+    found = read_filter(table, stack) if stack.filter_at else None
+    image = replace(config, filter=found).image if found else config.image
+    if is_pixel and IMAGE_HEADER.unpack_from(first.payload.data) != image:
         return None
     at, frame = needs, decode_record(first, None, stack.frame_bytes, expand)
     if KINDS[first.kind].is_root and len(chain) > 1:
         at, frame = chain[-2][0], decode_record(chain[-2][1], frame, stack.frame_bytes, expand)
-    return StoredKey(stream, frame.tobytes(), at, needs, is_pixel, len(first.payload))
+    return StoredKey(stream, frame.tobytes(), at, needs, is_pixel, len(first.payload), found)

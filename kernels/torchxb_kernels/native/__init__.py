@@ -12,7 +12,7 @@ from torchxb_kernels.native._native import (
     tree_set,
     use_instruction_set,
 )
-from torchxb_kernels.native.decoder import check, decode, read, take
+from torchxb_kernels.native.decoder import check, decode, first_alike, read, take
 from torchxb_kernels.native.draws import draw
 from torchxb_kernels.native.encoder import Encoder
 from torchxb_kernels.native.mover import move
@@ -29,6 +29,7 @@ __all__ = [
     "check",
     "decode",
     "draw",
+    "first_alike",
     "fits",
     "gae",
     "instruction_set",

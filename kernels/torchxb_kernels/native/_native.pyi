@@ -1,15 +1,13 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torchxb_kernels.interface import (
     Appended,
     Array,
     Assignment,
-    Compress,
     Expand,
     Refs,
     Rows,
-    StoredKey,
 )
 from torchxb_kernels.selection import Index
 
@@ -26,16 +24,18 @@ def new_encoder(
     kind: int,
     compares_codecs: bool,
     image: tuple[int, int, int, int],
-    compress: Compress | None,
+    compress_or_extend_filter: Callable[[bytes], bytes | None] | None,
     split: _Split,
     columns_apart: bool,
+    filter_description: bytes | None,
+    itemsize: int,
     /,
 ) -> object: ...
 def encode(
     encoder: object, arrays: list[Array], streams: Refs, head: int, /
 ) -> tuple[bytes, list[list[int]], int, int, int]: ...
 def forget_before(encoder: object, floor: int, /) -> None: ...
-def resume(encoder: object, head: int, key: StoredKey, /) -> None: ...
+def resume(encoder: object, head: int, key: tuple[Any, ...], /) -> None: ...
 def relocate(encoder: object, copies: Refs, head: int, end: int, /) -> None: ...
 def read(
     columns: list[Any],
@@ -44,6 +44,7 @@ def read(
     expand: Expand,
     /,
 ) -> list[Array] | None: ...
+def first_alike(field: _Field, refs: Refs, /) -> Refs: ...
 def first_kind(field: _Field, refs: Any, /) -> int: ...
 def link_zstd(*addresses: int) -> None: ...
 def record_kinds() -> tuple[list[tuple[str, int, int]], int]: ...
@@ -65,7 +66,12 @@ def fits(
     columns: list[Any], values: list[Any], at: Rows, any_shape: int, skipped: int, /
 ) -> bool: ...
 def put(
-    columns: list[Any], values: list[Any], at: Rows, any_shape: int, cursor_updates: Sequence[Assignment], /
+    columns: list[Any],
+    values: list[Any],
+    at: Rows,
+    any_shape: int,
+    cursor_updates: Sequence[Assignment],
+    /,
 ) -> bool: ...
 def take(columns: list[Any], index: Index, /) -> list[Array] | None: ...
 def draw(bit_generator: object, bound: int, count: int, /) -> Refs | None: ...

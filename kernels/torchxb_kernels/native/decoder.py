@@ -49,5 +49,9 @@ def check(table: PageTable, refs: Refs, span: int, expand: Expand) -> int:
     return _native.check(_describe(table), refs, span, expand)
 
 
+def first_alike(table: PageTable, refs: Refs) -> Refs:
+    return _native.first_alike(_describe(table), refs)
+
+
 def _describe(table: PageTable) -> tuple[Refs, int, int, tuple[int, ...]]:
     return table.entries, table.shift, table.item_bytes, table.shape

@@ -37,8 +37,8 @@ class Encoder:
             self._copied_in_a_row = 0
         else:
             arrays = self._in_working_order(arrays)
-        for key in keys:
-            _native.resume(self._handle, head, key)
+        for key in filter(self._config.can_resume, keys):
+            _native.resume(self._handle, head, key[:-1])
         return Block._make(_native.encode(self._handle, arrays, streams, head))
 
     def describe(self, table: PageTable, members: int) -> Any:
@@ -100,9 +100,11 @@ class Encoder:
             config.preferred_kind,
             config.compares_codecs,
             config.image or (0, 0, 0, 0),
-            config.compress,
+            config.extend_filter if config.filter else config.compress,
             _split(config, strides),
             config.columns_apart,
+            config.filter.description if config.filter else None,
+            config.itemsize,
         )
         # One call sets them all, since Ctrl-C between two would leave frames read in a wrong order.
         self.__dict__.update(_handle=handle, _order=order, _strides=(*strides,), _like=_UNKNOWN)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from torchxb_kernels.interface import Appended, Array, Outcome, Refs
-from torchxb_kernels.reference.decoder import check, decode, read
+from torchxb_kernels.reference.decoder import check, decode, first_alike, read
 from torchxb_kernels.reference.encoder import Encoder
 from torchxb_kernels.reference.mover import move
 from torchxb_kernels.reference.tree import tree_find, tree_set
@@ -20,6 +20,7 @@ __all__ = [
     "check",
     "decode",
     "draw",
+    "first_alike",
     "fits",
     "gae",
     "instruction_set",

@@ -1,5 +1,6 @@
 """Decodes batches of observations from pages, and checks pages that come from outside."""
 
+import math
 from functools import lru_cache
 from typing import Any
 
@@ -9,7 +10,7 @@ from torchxb_kernels.format import MAX_CHAIN, MAX_FRAMES
 from torchxb_kernels.interface import Array, Expand, Refs
 from torchxb_kernels.page_table import PageTable
 from torchxb_kernels.reference.kinds import check_record, decode_record
-from torchxb_kernels.reference.records import read_chain, read_stack
+from torchxb_kernels.reference.records import read_chain, read_filter, read_stack
 from torchxb_kernels.reference.rle import Bytes
 from torchxb_kernels.selection import Decoding, Index, Selectable, take
 
@@ -33,10 +34,13 @@ def decode(table: PageTable, refs: list[Refs], outs: list[Array], expand: Expand
             recent.clear()
         for ref, out in zip(item_refs, items, strict=True):
             stack = read_stack(table, ref)
-            pieces = out[item].reshape(stack.chunks, len(stack.records), -1)
+            chunks = math.prod(table.shape[: stack.axis])
+            pieces = out[item].reshape(chunks, len(stack.records), -1)
             for index, at in enumerate(stack.records):
                 frame = decode_frame(table, at, stack.frame_bytes, expand, recent)
-                pieces[:, index] = frame.reshape(stack.chunks, -1)
+                if stack.filter_at:
+                    frame = read_filter(table, stack).undo(frame).view(np.uint8)
+                pieces[:, index] = frame.reshape(chunks, -1)
 
 
 def check(table: PageTable, refs: Refs, span: int, expand: Expand) -> int:
@@ -50,11 +54,22 @@ def check(table: PageTable, refs: Refs, span: int, expand: Expand) -> int:
     for count, ref in enumerate(refs.reshape(-1).tolist()):
         try:
             stack = read_stack(table, ref)
+            if stack.filter_at and read_filter(table, stack) and ref - stack.filter_at > span:
+                return count
             if any(ref - oldest_read(at, stack.frame_bytes) > span for at in stack.records if at):
                 return count
         except ValueError:
             return count
     return refs.size
+
+
+def first_alike(table: PageTable, refs: Refs) -> Refs:
+    firsts, seen = np.full(len(refs), -1, np.int64), dict[object, int]()
+    for position, stack in enumerate(read_stack(table, ref) for ref in refs.tolist()):
+        if stack.filter_at:
+            form = read_filter(table, stack), len(stack.records), stack.axis
+            firsts[position] = seen.setdefault(form, position)
+    return firsts
 
 
 def decode_frame(

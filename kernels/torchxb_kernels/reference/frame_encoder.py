@@ -12,6 +12,7 @@ It switches if the other is smaller by an eighth. Where `rle` is preferred it is
 so it stays, with no comparison, while it makes frames small.
 """
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -95,7 +96,8 @@ class _Root:
 class FrameEncoder:
     def __init__(self, config: EncoderConfig, output: Output) -> None:
         self._config, self._output = config, output
-        self._length = config.item_bytes // config.layout.frames
+        shape, itemsize = config.stored_form
+        self._length = math.prod(shape) * itemsize
         self._image, self._kind = config.image, config.preferred_kind
         self._roots: list[_Root] = []
         self._clock = 0
@@ -113,6 +115,14 @@ class FrameEncoder:
         history.window_spent += size
         history.window_frames += 1
         return link
+
+    def write_raw(self, data: bytes) -> Link:
+        return self._write(Kind.RAW, data)
+
+    def write_unfiltered(self, data: bytes) -> Link:
+        """Writes a frame that the filter cannot hold, as a key that nothing is encoded against."""
+        key = rle.encode(np.frombuffer(data, np.uint8), None)
+        return self._write(Kind.KEY, key) if len(key) < len(data) else self.write_raw(data)
 
     def forget_roots_before(self, floor: float) -> None:
         """The roots that lie before `floor` will be written again before their next use."""

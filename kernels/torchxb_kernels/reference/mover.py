@@ -5,7 +5,7 @@ import numpy as np
 from torchxb_kernels.format import LINK, RECORD_HEADER, SLACK, STACK_HEADER
 from torchxb_kernels.interface import Array, Destination, Moved, Refs
 from torchxb_kernels.page_table import PageTable
-from torchxb_kernels.reference.records import read_record, read_stack
+from torchxb_kernels.reference.records import linked_records, read_record, read_stack
 
 
 def move(table: PageTable, refs: Refs, to: Destination, outs: list[Array]) -> Moved:
@@ -38,8 +38,8 @@ def move(table: PageTable, refs: Refs, to: Destination, outs: list[Array]) -> Mo
     def move_stack(ref: int) -> int:
         horizon = to.head + len(data) - to.reach
         if ref not in newest or newest[ref][1] < horizon:
-            records, length, *_ = read_stack(table, ref)
-            bases = [move_record(at, length, horizon) if at else (0, 0) for at in records]
+            links = linked_records(table, read_stack(table, ref))
+            bases = [move_record(at, length, horizon) if at else (0, 0) for at, length in links]
             copy(ref, STACK_HEADER.size + LINK.size * len(bases), STACK_HEADER.size, bases)
         return int(newest[ref][0])
 

@@ -20,7 +20,9 @@ from torchxb_kernels.reference import rle
 from torchxb_kernels.reference.decoder import decode_frame
 from torchxb_kernels.reference.planner import plan
 from torchxb_kernels.reference.records import (
+    linked_records,
     read_chain,
+    read_description,
     read_stack,
     root_identity,
 )
@@ -34,6 +36,7 @@ def gather(
     data = bytearray()
     moved: dict[int, int] = {}
     roots: dict[tuple[object, ...], int] = {}  # the first copy of each
+    descriptions: dict[bytes, int] = {}  # the first copy of each filter's
     root_length: list[int] = []  # only roots for frames of the first length met are shared
 
     def move(at: int, length: int) -> int:
@@ -62,7 +65,10 @@ def gather(
     for item in np.flatnonzero(refs).tolist():
         ref = int(refs[item])
         stack = read_stack(table, ref)
-        records = [at and move(at, stack.frame_bytes) for at in stack.records]
+        if stack.filter_at:
+            first = descriptions.setdefault(read_description(table, stack), stack.filter_at)
+            stack = stack._replace(filter_at=first)
+        records = [at and move(at, length) for at, length in linked_records(table, stack)]
         gathered[item] = here = start + len(data)
         number, within = divmod(ref, 1 << table.shift)
         data.extend(table.pages[number][within : within + STACK_HEADER.size].data)

@@ -18,6 +18,9 @@ enum {
 
 enum {
     STACK_HEADER = 2,  /* u8 frames, u8 axis */
+    /* Flags in the axis byte: the stack has one more link, to its filter; and that stores a byte a number. */
+    FILTERED = 0x80, NARROW = 0x40,
+    FILTER_HEADER = 6, /* u8 filter, u8 channels, u32 span */
     LINK_BYTES = 4,    /* u32 distance back to a record; 0 is a frame of zeros */
     DIGEST_BYTES = 8,  /* u64, the same in every copy of a root */
     RECORD_HEADER = 5, /* u8 kind, u32 payload bytes */

@@ -30,7 +30,10 @@ static int check_record(Checker *c, uint64_t at, const Record *record, size_t le
 static int check_stack(Checker *c, int64_t ref) {
     Stack stack;
     Chain chain;
+    Filter filter;
     if (!read_stack(c->field, ref, &stack)) return TXB_CORRUPT;
+    if (is_filtered(&stack) && (!read_filter(c->field, &stack, &filter) || (uint64_t)ref - stack.at[stack.frames] > c->span))
+        return TXB_CORRUPT;
     int status = 0;
     for (size_t f = 0; f < stack.frames && !status; f++) {
         if (!stack.at[f]) continue;

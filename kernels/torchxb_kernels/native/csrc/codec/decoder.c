@@ -1,5 +1,7 @@
 #include "codec/decoder.h"
 
+#include <stdlib.h>
+
 #include "codec/frame-cache.h"
 
 typedef struct {
@@ -10,6 +12,7 @@ typedef struct {
     int is_in_sequence; /* whether the next item shares frames with this one */
     int has_slack;      /* whether each output has SLACK bytes after this item, to be written later */
     FrameCache cache;
+    uint8_t *scratch; /* room for an item, from the first filtered one that needs it */
 } Decoder;
 
 static void copy_frame(const Decoder *d, uint8_t *out, const uint8_t *frame, size_t length) {
@@ -51,6 +54,46 @@ static void interleave_stack(Decoder *d, const Stack *stack, uint8_t *out) {
     d->isa->interleave(out, frames, stack->frames, stack->chunks, stack->frame_bytes / stack->chunks);
 }
 
+static uint8_t *scratch_of(Decoder *d) {
+    if (!d->scratch && !(d->scratch = malloc(d->field->item_bytes))) d->cache.status = TXB_NO_MEMORY;
+    return d->scratch;
+}
+
+/* Undoes a filter on `count` numbers. A streamed output must not be read, and some filters read theirs. */
+static void undo_into(Decoder *d, uint8_t *out, const uint8_t *stored, size_t count, const Filter *filter) {
+    const FilterLoops *loops = &d->isa->filters[filter->number];
+    uint8_t *frame = d->is_streaming && !loops->can_stream ? scratch_of(d) : out;
+    if (frame) loops->undo(frame, stored, count, filter, d->is_streaming && loops->can_stream);
+    if (frame && frame != out) copy_frame(d, out, frame, count * filter->itemsize);
+}
+
+/* See Note [Filters]. The stored frames are decoded in the frame cache, and the filter writes the output. */
+static void write_filtered(Decoder *d, const Stack *stack, uint8_t *out) {
+    const uint8_t *frames[MAX_FRAMES];
+    Filter filter;
+    if (!read_filter(d->field, stack, &filter)) d->cache.status = TXB_CORRUPT;
+    for (size_t f = 0; f < stack->frames && !d->cache.status; f++)
+        frames[f] = txb_frame(&d->cache, stack->at[f], stack->frame_bytes, NULL);
+    if (d->cache.status) return;
+    const size_t length = d->field->item_bytes / stack->frames, count = length / filter.itemsize, chunks = stack->item_chunks;
+    const FilterLoops *loops = &d->isa->filters[filter.number];
+    if (chunks == 1) {
+        for (size_t f = 0; f < stack->frames; f++) undo_into(d, out + f * length, frames[f], count, &filter);
+    } else if (!scratch_of(d)) {
+        return;
+    } else if (is_narrow(&filter) && (filter.channels == 1 || (filter.span == 1 && count / chunks % filter.channels == 0))) {
+        /* Each number keeps its channel when the frames take turns, so their slots do that, which are smaller. */
+        d->isa->interleave(d->scratch, frames, stack->frames, chunks, count / chunks);
+        loops->undo(out, d->scratch, count * stack->frames, &filter, d->is_streaming && loops->can_stream);
+    } else {
+        for (size_t f = 0; f < stack->frames; f++) {
+            loops->undo(d->scratch + f * length, frames[f], count, &filter, 0);
+            frames[f] = d->scratch + f * length;
+        }
+        d->isa->interleave(out, frames, stack->frames, chunks, length / chunks);
+    }
+}
+
 /* Whether `later` is `earlier` without its oldest frame, and with a new one. */
 static int follows(const Stack *later, const Stack *earlier) {
     size_t shared = earlier->frames - 1;
@@ -75,7 +118,8 @@ static int decode_item(Decoder *d, size_t item) {
     }
     if (!d->is_streaming && item + 1 < batch->items) aim_at_next_item(d, outs);
     /* The frames that an observation shares with the next one are written to both outputs at once. */
-    int shares_frames = batch->columns == 2 && follows(&stacks[1], &stacks[0]);
+    int shares_frames = batch->columns == 2 && !is_filtered(&stacks[0]) && !is_filtered(&stacks[1]) &&
+                        follows(&stacks[1], &stacks[0]);
     begin_item(&d->cache, d->is_in_sequence);
     d->is_in_sequence = item + 1 < batch->items && read_stack(d->field, batch->refs[0][item + 1], &next) &&
                         follows(&next, &stacks[0]);
@@ -83,8 +127,8 @@ static int decode_item(Decoder *d, size_t item) {
     for (size_t c = 0; c < batch->columns && !d->cache.status; c++) {
         const Stack *stack = &stacks[c], *last = &stacks[batch->columns - 1];
         size_t length = stack->frame_bytes;
-        if (stack->chunks > 1) {
-            interleave_stack(d, stack, outs[c]);
+        if (is_filtered(stack) || stack->chunks > 1) {
+            (is_filtered(stack) ? write_filtered : interleave_stack)(d, stack, outs[c]);
             continue;
         }
         for (size_t f = c && shares_frames ? stack->frames - 1 : 0; f < stack->frames && !d->cache.status; f++) {
@@ -140,6 +184,7 @@ static size_t list_records(const Decoder *d, size_t first, Wanted *wanted) {
                 wanted[count++] = (Wanted){newest = stack.at[f], stack.frame_bytes};
                 prefetch(d->field, newest, RECORD_HEADER);
             }
+            if (is_filtered(&stack)) prefetch(d->field, stack.at[stack.frames], RECORD_HEADER + FILTER_HEADER);
         }
     }
     return count;
@@ -183,5 +228,6 @@ int txb_decode(const Isa *isa, const Field *field, const Batch *batch) {
     }
     if (d.is_streaming) isa->fence();
     txb_free_frames(&d.cache);
+    free(d.scratch);
     return status;
 }

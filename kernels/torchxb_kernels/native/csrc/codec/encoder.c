@@ -6,10 +6,13 @@ typedef struct {
     Link links[MAX_FRAMES], newest_link;
     uint64_t stack_at; /* 0 when there is none */
     uint64_t oldest;   /* the oldest offset that any of this leads to */
+    int is_filtered;   /* whether that stack is */
     History history;
 } Stream;
 
 enum { MASKED_PERIOD = 64, MASK_BYTES = 4096 };
+enum { DESCRIPTION_LIFE_SIZES = 256 }; /* reference/encoder.py gives the reason */
+enum { DOES_NOT_FIT = 1 };             /* a result of link_frame */
 
 struct Encoder {
     EncoderConfig config;
@@ -17,7 +20,8 @@ struct Encoder {
     Stream *streams;
     Block block;
     FrameEncoder frames;
-    uint8_t *memory, *frame;
+    uint8_t *memory, *frame, *stored; /* `stored` is `frame` after the filter */
+    Link description; /* of the filter as it now is, or zeros if it must be written again */
     /* Set over the bytes that move from one observation to the next, for short periods. */
     uint8_t shift_mask[MASK_BYTES];
     size_t mask_bytes;
@@ -30,17 +34,19 @@ Encoder *txb_encoder_new(const EncoderConfig *config) {
     e->config = *config;
     e->frame_bytes = config->item_bytes / split->frames;
     e->streams = calloc(config->streams, sizeof *e->streams);
-    e->memory = calloc(1, 64 + 2 * padded(e->frame_bytes));
+    e->memory = calloc(1, 64 + 3 * padded(e->frame_bytes));
     if (!e->streams || !e->memory) {
         txb_encoder_free(e);
         return NULL;
     }
     e->frame = first_buffer(e->memory);
+    e->stored = e->frame + 2 * padded(e->frame_bytes);
     e->block.page_bytes = config->page_bytes;
     e->frames = (FrameEncoder){
         .isa = config->isa, .codec = config->codec, .length = e->frame_bytes, .reach = config->reach,
         .block = &e->block, .payload = e->frame + padded(e->frame_bytes),
     };
+    if (config->filter && is_narrow(&config->filter->filter)) e->frames.length /= config->filter->filter.itemsize;
     size_t period = split->run * split->frames;
     if (period <= MASKED_PERIOD) {
         e->mask_bytes = MASK_BYTES / (64 * period) * (64 * period);
@@ -78,6 +84,7 @@ const Block *txb_encoder_begin(Encoder *e, uint64_t head) {
     if (head != block_end(&e->block)) {
         for (size_t s = 0; s < e->config.streams; s++) forget(&e->streams[s]);
         txb_forget_roots_before(&e->frames, UINT64_MAX);
+        e->description.at = 0;
     }
     e->block.start = e->block.oldest = head;
     e->block.size = e->block.shifted = e->block.unrelated = 0;
@@ -85,7 +92,7 @@ const Block *txb_encoder_begin(Encoder *e, uint64_t head) {
 }
 
 int txb_encoder_resume(Encoder *e, const StoredKey *key) {
-    if (key->stream >= e->config.streams || key->length != e->frame_bytes) return TXB_CORRUPT;
+    if (key->stream >= e->config.streams || key->length != e->frames.length) return TXB_CORRUPT;
     Stream *s = &e->streams[key->stream];
     History *h = &s->history;
     if (!s->memory && !allocate_stream(e, s)) return TXB_NO_MEMORY;
@@ -99,17 +106,29 @@ int txb_encoder_resume(Encoder *e, const StoredKey *key) {
     return 0;
 }
 
-/* Links `e->frame` to nothing if it is zeros, to the newest frame if it repeats that, or else to a
- * new record. */
+static int is_zeros(const uint8_t *frame, size_t length) { return frame[0] == 0 && memcmp(frame, frame + 1, length - 1) == 0; }
+
+/* Filters `e->frame` into `e->stored`. Returns 0, DOES_NOT_FIT or a negative error. */
+static int apply_filter(Encoder *e) {
+    OwnFilter *own = e->config.filter;
+    const FilterLoops *loops = &e->config.isa->filters[own->filter.number];
+    const size_t count = e->frame_bytes / own->filter.itemsize;
+    if (loops->apply(e->stored, e->frame, count, &own->filter)) return 0;
+    int status = e->config.extend(e->config.codec.context, own, e->frame, e->frame_bytes);
+    if (status < 0) return status;
+    if (status) e->description.at = 0;
+    return status && loops->apply(e->stored, e->frame, count, &own->filter) ? 0 : DOES_NOT_FIT;
+}
+
+/* Links `e->frame` to the newest frame if it repeats that, to nothing if it is stored as zeros, or else to
+ * a new record. Returns as apply_filter does. */
 static int link_frame(Encoder *e, Stream *s, Link *link) {
-    size_t length = e->frame_bytes;
-    if (e->frame[0] == 0 && memcmp(e->frame, e->frame + 1, length - 1) == 0) {
-        link->at = link->needs = 0;
-        return 0;
-    }
-    if (!s->newest_link.at || memcmp(e->frame, s->newest, length) != 0) {
-        int status = txb_write_frame(&e->frames, &s->history, e->frame, &s->newest_link);
+    if (!s->newest_link.at || memcmp(e->frame, s->newest, e->frame_bytes) != 0) {
+        const uint8_t *stored = e->config.filter ? e->stored : e->frame;
+        int status = e->config.filter ? apply_filter(e) : 0;
         if (status) return status;
+        if (is_zeros(stored, e->frames.length)) return *link = (Link){0, 0}, 0;
+        if ((status = txb_write_frame(&e->frames, &s->history, stored, &s->newest_link))) return status;
         /* Swapping spares a copy. All these buffers are freed together. */
         uint8_t *spare = s->newest;
         s->newest = e->frame;
@@ -154,32 +173,51 @@ static int advance(Encoder *e, Stream *s, const uint8_t *observation) {
 }
 
 static int link_frames(Encoder *e, Stream *s, const uint8_t *observation) {
-    size_t frames = e->config.split.frames;
-    if (advance(e, s, observation) && s->stack_at) {
-        e->block.shifted++;
+    const size_t frames = e->config.split.frames;
+    const int has_shifted = advance(e, s, observation) && s->stack_at, has_filter = e->config.filter != NULL;
+    e->block.shifted += (size_t)has_shifted;
+    e->block.unrelated += !has_shifted && s->stack_at;
+    int status = 0;
+    if (has_shifted && s->is_filtered == has_filter) {
         memmove(s->links, s->links + 1, (frames - 1) * sizeof(Link));
-        return link_frame(e, s, &s->links[frames - 1]);
+        status = link_frame(e, s, &s->links[frames - 1]);
+    } else {
+        for (size_t f = 0; f < frames && !status; f++) {
+            if (frames > 1) gather_frame(e, e->frame, s->last + f * e->config.split.run, 0);
+            status = link_frame(e, s, &s->links[f]);
+        }
     }
-    e->block.unrelated += s->stack_at != 0;
-    for (size_t f = 0; f < frames; f++) {
-        if (frames > 1) gather_frame(e, e->frame, s->last + f * e->config.split.run, 0);
-        int status = link_frame(e, s, &s->links[f]);
-        if (status) return status;
+    s->is_filtered = has_filter && !status;
+    if (status != DOES_NOT_FIT) return status;
+    for (size_t f = status = 0; f < frames && !status; f++) {
+        gather_frame(e, e->frame, s->last + f * e->config.split.run, 0);
+        status = txb_write_unfiltered(&e->frames, e->frame, e->frame_bytes, &s->links[f]);
     }
-    return 0;
+    return status;
+}
+
+/* Writes the filter's description, unless a recent copy will do. */
+static int describe_filter(Encoder *e) {
+    const OwnFilter *own = e->config.filter;
+    const uint64_t wanted = DESCRIPTION_LIFE_SIZES * own->size, life = wanted < e->config.reach / 2 ? wanted : e->config.reach / 2;
+    if (e->description.at && e->description.at + life >= block_end(&e->block)) return 0;
+    return txb_write_raw(&e->frames, own->description, own->size, &e->description);
 }
 
 static uint64_t older(uint64_t oldest, uint64_t at) { return at && at < oldest ? at : oldest; }
 
 static int write_stack(Encoder *e, Stream *s) {
     const Split *split = &e->config.split;
-    uint8_t *stack = reserve(&e->block, STACK_HEADER + LINK_BYTES * split->frames, &s->stack_at);
+    const size_t links = split->frames + (size_t)s->is_filtered;
+    if (s->is_filtered && describe_filter(e)) return TXB_NO_MEMORY;
+    uint8_t *stack = reserve(&e->block, STACK_HEADER + LINK_BYTES * links, &s->stack_at);
     if (!stack) return TXB_NO_MEMORY;
     stack[0] = (uint8_t)split->frames;
     stack[1] = (uint8_t)split->axis;
+    if (s->is_filtered) stack[1] |= FILTERED | (is_narrow(&e->config.filter->filter) ? NARROW : 0);
     s->oldest = older(older(s->stack_at, s->history.key_link.needs), s->newest_link.needs);
-    for (size_t f = 0; f < split->frames; f++) {
-        Link link = s->links[f];
+    for (size_t f = 0; f < links; f++) {
+        Link link = f < split->frames ? s->links[f] : e->description;
         store32(stack + STACK_HEADER + LINK_BYTES * f, link.at ? (uint32_t)(s->stack_at - link.at) : 0);
         s->oldest = older(s->oldest, link.needs);
     }
@@ -203,6 +241,7 @@ void txb_encoder_forget_before(Encoder *e, uint64_t floor) {
     for (Stream *s = e->streams; s < e->streams + e->config.streams; s++)
         if (s->oldest < floor) forget(s);
     txb_forget_roots_before(&e->frames, floor);
+    if (e->description.at < floor) e->description.at = 0;
 }
 
 static int compare_origin(const void *key, const void *copy) {

@@ -13,12 +13,17 @@ typedef struct {
     size_t dims, extents[MAX_DIMS], strides[MAX_DIMS];
 } Split;
 
+/* `EncoderConfig.extend_filter` in interface.py. Returns 1 if it changed `filter`, or else 0 or a negative error. */
+typedef int (*ExtendFilter)(void *context, OwnFilter *filter, const uint8_t *frame, size_t length);
+
 typedef struct {
     const Isa *isa;
     size_t streams, item_bytes, page_bytes;
     uint64_t reach; /* how far back from the cursor an observation may refer */
     Codec codec;
     Split split;
+    OwnFilter *filter; /* null if there is none. It must outlive the encoder. */
+    ExtendFilter extend; /* takes the codec's context */
 } EncoderConfig;
 
 /* A stack or a record that was copied: a row of `Moved.copies` in interface.py. */

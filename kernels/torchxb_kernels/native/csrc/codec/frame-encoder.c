@@ -171,6 +171,15 @@ int txb_write_frame(FrameEncoder *e, History *h, const uint8_t *frame, Link *lin
     return 0;
 }
 
+int txb_write_raw(FrameEncoder *e, const uint8_t *bytes, size_t size, Link *link) {
+    return write_record(e, KIND_RAW, bytes, size, NO_BASE, link);
+}
+
+int txb_write_unfiltered(FrameEncoder *e, const uint8_t *frame, size_t length, Link *link) {
+    size_t size = txb_rle_encode(e->isa, e->payload, length - 1, frame, NULL, length);
+    return size ? write_record(e, KIND_KEY, e->payload, size, NO_BASE, link) : txb_write_raw(e, frame, length, link);
+}
+
 void txb_forget_roots_before(FrameEncoder *e, uint64_t floor) {
     for (size_t i = 0; i < MAX_ROOTS; i++)
         if (e->roots[i].at < floor) e->roots[i].at = 0;

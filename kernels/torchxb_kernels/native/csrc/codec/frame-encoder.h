@@ -48,16 +48,21 @@ enum { MAX_ROOTS = 8 };
 typedef struct {
     const Isa *isa;
     Codec codec;
-    size_t length;    /* of a frame */
+    size_t length;    /* of a stored frame */
     uint64_t reach;   /* how far back from the block's end an observation may refer */
     Block *block;     /* where the records go */
-    uint8_t *payload; /* a padded buffer for a frame */
+    uint8_t *payload; /* a padded buffer for a frame, as it is before any filter */
     Root roots[MAX_ROOTS];
     uint64_t clock;
 } FrameEncoder;
 
 /* Appends a record for `frame`, which is in a padded buffer. Returns 0 or a negative error. */
 int txb_write_frame(FrameEncoder *encoder, History *history, const uint8_t *frame, Link *link);
+
+int txb_write_raw(FrameEncoder *encoder, const uint8_t *bytes, size_t size, Link *link);
+
+/* Appends a frame that the filter cannot hold, as an rle key that nothing else is encoded against. */
+int txb_write_unfiltered(FrameEncoder *encoder, const uint8_t *frame, size_t length, Link *link);
 
 /* The roots that lie before `floor` will be written again before their next use. */
 void txb_forget_roots_before(FrameEncoder *encoder, uint64_t floor);

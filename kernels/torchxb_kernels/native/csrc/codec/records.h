@@ -18,11 +18,22 @@ typedef struct {
     size_t item_bytes, dims, extents[MAX_DIMS];
 } Field;
 
+/* For a filtered stack, `frame_bytes` and `chunks` describe its stored frames, laid end to end. */
 typedef struct {
     size_t frames, frame_bytes;
-    size_t chunks;           /* the pieces that each frame is cut into; 1 if each frame is contiguous */
-    uint64_t at[MAX_FRAMES]; /* each frame's record, or 0 for zeros */
+    size_t chunks;      /* the pieces that each frame is cut into; 1 if each frame is contiguous */
+    size_t item_chunks; /* the same for the frames of the delivered item */
+    size_t links;       /* one more than `frames` if it is filtered */
+    uint64_t at[MAX_FRAMES + 1]; /* each frame's record, or 0 for zeros; then that of its filter's description */
 } Stack;
+
+static inline int is_filtered(const Stack *stack) { return stack->links > stack->frames; }
+
+static inline size_t item_numbers(const Field *field) {
+    size_t count = 1;
+    for (size_t d = 0; d < field->dims; d++) count *= field->extents[d];
+    return count;
+}
 
 /* All the records that a frame is decoded from: its own first, and then the base of each. */
 typedef struct {
@@ -40,25 +51,35 @@ static inline const uint8_t *locate(const Field *field, uint64_t at, uint64_t si
 }
 
 static inline int read_stack(const Field *field, int64_t ref, Stack *stack) {
-    stack->frames = stack->chunks = 1;
+    stack->frames = stack->links = stack->chunks = stack->item_chunks = 1;
     stack->frame_bytes = field->item_bytes;
     stack->at[0] = 0;
     if (ref == 0) return 1;
     const uint8_t *bytes = locate(field, (uint64_t)ref, STACK_HEADER);
     if (!bytes) return 0;
-    size_t frames = bytes[0], axis = bytes[1];
-    if (frames < 1 || frames > MAX_FRAMES || axis >= field->dims || field->extents[axis] % frames ||
-        !locate(field, (uint64_t)ref, STACK_HEADER + LINK_BYTES * frames))
+    const size_t frames = bytes[0], flags = bytes[1] & (FILTERED | NARROW), axis = bytes[1] - flags;
+    const size_t links = frames + (flags != 0);
+    if (frames < 1 || frames > MAX_FRAMES || flags == NARROW || axis >= field->dims || field->extents[axis] % frames ||
+        !locate(field, (uint64_t)ref, STACK_HEADER + LINK_BYTES * links))
         return 0;
     stack->frames = frames;
-    stack->frame_bytes = field->item_bytes / frames;
-    for (size_t d = 0; d < axis; d++) stack->chunks *= field->extents[d];
-    for (size_t f = 0; f < frames; f++) {
+    stack->links = links;
+    stack->frame_bytes = (UNLIKELY(flags & NARROW) ? item_numbers(field) : field->item_bytes) / frames;
+    for (size_t d = 0; d < axis; d++) stack->item_chunks *= field->extents[d];
+    if (!flags) stack->chunks = stack->item_chunks;
+    for (size_t f = 0; f < links; f++) {
         uint64_t distance = load32(bytes + STACK_HEADER + LINK_BYTES * f);
         if (distance >= (uint64_t)ref) return 0;
         stack->at[f] = distance ? (uint64_t)ref - distance : 0;
     }
-    return 1;
+    return !flags || stack->at[frames];
+}
+
+/* The length to read one of a stack's records with: a frame's, or for the filter's its own size. */
+static inline size_t linked_bytes(const Field *field, const Stack *stack, size_t link) {
+    if (link < stack->frames) return stack->frame_bytes;
+    const uint8_t *header = locate(field, stack->at[link], RECORD_HEADER);
+    return header ? load32(header + 1) : 0;
 }
 
 static inline int read_record(const Field *field, uint64_t at, size_t frame_bytes, Record *record) {
@@ -85,6 +106,14 @@ static inline int read_record(const Field *field, uint64_t at, size_t frame_byte
     record->payload += LINK_BYTES;
     record->size -= LINK_BYTES;
     return 1;
+}
+
+static inline int read_filter(const Field *field, const Stack *stack, Filter *filter) {
+    const size_t numbers = item_numbers(field), count = numbers / stack->frames, itemsize = field->item_bytes / numbers;
+    Record record;
+    return read_record(field, stack->at[stack->frames], linked_bytes(field, stack, stack->frames), &record) &&
+           record.kind == KIND_RAW && parse_filter(record.payload, record.size, itemsize, count, filter) &&
+           stack->frame_bytes == (is_narrow(filter) ? count : count * itemsize);
 }
 
 static inline int may_be_base(const Record *base, const Record *record) {

@@ -1,12 +1,13 @@
 /* Copies the stacks and records of a batch into one page, each record once. */
 #include "codec/frame-cache.h"
-#include "pack/walk.h"
+#include "pack/alike.h"
 
 typedef struct {
     const Picked *picked;
     Page *page;
     Map moved; /* from a record's offset to its offset in the new page */
     Map roots; /* from a digest to the offset of the first copy met */
+    Map descriptions; /* for `first_description` */
     size_t root_length; /* of those roots' frames */
     FrameCache cache;
     Copier copier;
@@ -76,13 +77,18 @@ static uint64_t move_stack(Gatherer *g, int64_t ref) {
     Stack stack;
     if (!read_stack(field, ref, &stack)) return fail(g, TXB_CORRUPT);
     begin_item(&g->cache, 0);
-    for (size_t f = 0; f < stack.frames; f++)
-        if (stack.at[f] && !(stack.at[f] = move_record(g, stack.at[f], stack.frame_bytes))) return 0;
+    if (is_filtered(&stack)) {
+        const int64_t first = first_description(&g->descriptions, field, &stack);
+        if (first < 0) return fail(g, (int)first);
+        stack.at[stack.frames] = (uint64_t)first;
+    }
+    for (size_t f = 0; f < stack.links; f++)
+        if (stack.at[f] && !(stack.at[f] = move_record(g, stack.at[f], linked_bytes(field, &stack, f)))) return 0;
     uint64_t to = g->page->cursor;
-    uint8_t *bytes = claim(g->page, STACK_HEADER + LINK_BYTES * stack.frames, SLACK);
+    uint8_t *bytes = claim(g->page, STACK_HEADER + LINK_BYTES * stack.links, SLACK);
     if (!bytes) return to;
     memcpy(bytes, locate(field, (uint64_t)ref, STACK_HEADER), STACK_HEADER);
-    for (size_t f = 0; f < stack.frames; f++)
+    for (size_t f = 0; f < stack.links; f++)
         store32(bytes + STACK_HEADER + LINK_BYTES * f, stack.at[f] ? (uint32_t)(to - stack.at[f]) : 0);
     return to;
 }
@@ -108,7 +114,7 @@ int txb_gather(const Isa *isa, const Picked *picked, Gathered *gathered, Page *p
         gathered->refs[i] = picked->refs[i] ? (int64_t)move_stack(&g, picked->refs[i]) : 0;
     }
     finish_copies(&g.copier);
-    free(g.moved.entries), free(g.roots.entries);
+    free(g.moved.entries), free(g.roots.entries), free(g.descriptions.entries);
     txb_free_frames(&g.cache);
     uint8_t *slack = claim(page, SLACK, 0);
     if (slack) memset(slack, 0, SLACK);

@@ -60,14 +60,14 @@ static const Copied *move_stack(Mover *m, uint64_t from) {
     if (copy) return copy;
     Stack stack;
     if (!read_stack(m->source, (int64_t)from, &stack)) return fail(m, TXB_CORRUPT);
-    for (size_t f = 0; f < stack.frames; f++) {
+    for (size_t f = 0; f < stack.links; f++) {
         if (!stack.at[f]) continue;
-        if (!(copy = move_record(m, stack.at[f], stack.frame_bytes, horizon))) return NULL;
+        if (!(copy = move_record(m, stack.at[f], linked_bytes(m->source, &stack, f), horizon))) return NULL;
         stack.at[f] = copy->to;
         if (copy->needs < needs) needs = copy->needs;
     }
-    uint8_t *bytes = copy_bytes(m, from, STACK_HEADER + LINK_BYTES * stack.frames, &to);
-    for (size_t f = 0; bytes && f < stack.frames; f++)
+    uint8_t *bytes = copy_bytes(m, from, STACK_HEADER + LINK_BYTES * stack.links, &to);
+    for (size_t f = 0; bytes && f < stack.links; f++)
         store32(bytes + STACK_HEADER + LINK_BYTES * f, stack.at[f] ? (uint32_t)(to - stack.at[f]) : 0);
     return txb_mover_note(m, (Copied){from, to, needs < to ? needs : to});
 }

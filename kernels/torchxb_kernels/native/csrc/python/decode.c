@@ -2,6 +2,7 @@
 
 #include "codec/decoder.h"
 #include "codec/zstd.h"
+#include "pack/alike.h"
 
 /* Note [Threads]
  * Threads are started for one batch and are gone after it, so a fork finds none, and Ctrl-C cannot
@@ -162,6 +163,19 @@ static PyObject *check(PyObject *module, PyObject *args) {
     return valid < 0 ? txb_raise((int)valid) : PyLong_FromSsize_t(valid);
 }
 
+static PyObject *find_alike(PyObject *module, PyObject *args) {
+    PyObject *description, *ref_array;
+    const NdArray *refs;
+    Field field;
+    if (!PyArg_ParseTuple(args, "O!O", &PyTuple_Type, &description, &ref_array) ||
+        !txb_read_field(description, &field) || !(refs = txb_int64_array(ref_array)))
+        return NULL;
+    const Py_ssize_t count = (Py_ssize_t)elements_from(refs, 0);
+    PyObject *firsts = txb_new_array(&count, 1, refs->dtype);
+    int status = firsts ? first_alike(&field, (const int64_t *)refs->data, (size_t)count, (int64_t *)((NdArray *)firsts)->data) : 0;
+    return status ? (Py_DECREF(firsts), txb_raise(status)) : firsts;
+}
+
 /* The kind of the first item's newest record, which stands for the batch. Zeros count as raw. */
 static PyObject *first_kind(PyObject *module, PyObject *args) {
     PyObject *description, *ref_array;
@@ -198,6 +212,7 @@ static PyObject *link_zstd(PyObject *module, PyObject *args) {
 }
 
 PyMethodDef txb_decode_methods[] = {
+    {"first_alike", find_alike, METH_VARARGS, NULL},
     {"first_kind", first_kind, METH_VARARGS, NULL},
     {"link_zstd", link_zstd, METH_VARARGS, NULL},
     {"record_kinds", record_kinds, METH_NOARGS, NULL},

@@ -4,14 +4,16 @@ static const char CAPSULE[] = "torchxb_kernels.encoder";
 
 typedef struct {
     Encoder *encoder;
-    Callback compress;
+    Callback callback; /* to the library's compressor; or if there is a filter, to what extends that */
+    OwnFilter *filter;
     size_t streams, item_bytes;
     int columns_apart; /* whether the second array's items continue streams of their own */
 } Handle;
 
 static void free_handle(Handle *handle) {
     txb_encoder_free(handle->encoder);
-    Py_DECREF(handle->compress.function);
+    Py_DECREF(handle->callback.function);
+    PyMem_Free(handle->filter);
     PyMem_Free(handle);
 }
 
@@ -33,17 +35,40 @@ static ptrdiff_t compress(void *context, uint8_t *out, size_t limit, const uint8
     return size;
 }
 
+/* Returns 0 with an exception. */
+static int set_filter(OwnFilter *filter, PyObject *description, size_t itemsize, size_t frame_bytes) {
+    char *bytes;
+    Py_ssize_t size;
+    if (PyBytes_AsStringAndSize(description, &bytes, &size) < 0) return 0;
+    if (txb_set_filter(filter, (const uint8_t *)bytes, (size_t)size, itemsize, frame_bytes / itemsize)) return 1;
+    return PyErr_SetString(PyExc_ValueError, "the filter does not suit the frames"), 0;
+}
+
+static int extend_filter(void *context, OwnFilter *filter, const uint8_t *frame, size_t length) {
+    Callback *callback = context;
+    enter_python(callback);
+    PyObject *copy = PyBytes_FromStringAndSize((const char *)frame, (Py_ssize_t)length);
+    PyObject *description = PyObject_CallFunction(callback->function, "(N)", copy);
+    int status = description != Py_None;
+    if (!description || (status && !set_filter(filter, description, filter->filter.itemsize, length))) status = TXB_CALLBACK_FAILED;
+    Py_XDECREF(description);
+    leave_python(callback);
+    return status;
+}
+
 static PyObject *new_encoder(PyObject *module, PyObject *args) {
-    EncoderConfig config = {.isa = txb_isa, .codec.compress = compress};
+    EncoderConfig config = {.isa = txb_isa, .codec.compress = compress, .extend = extend_filter};
     Split *split = &config.split;
     Codec *codec = &config.codec;
     Image *image = &codec->image;
-    PyObject *function, *extents, *strides;
+    PyObject *function, *extents, *strides, *description;
+    size_t itemsize;
     int columns_apart;
-    if (!PyArg_ParseTuple(args, "nnnKip(nnnn)O(nnnnOO)p", &config.streams, &config.item_bytes,
+    if (!PyArg_ParseTuple(args, "nnnKip(nnnn)O(nnnnOO)pOn", &config.streams, &config.item_bytes,
                           &config.page_bytes, &config.reach, &codec->kind, &codec->is_auto, &image->channels,
                           &image->interleaved, &image->height, &image->width, &function, &split->frames,
-                          &split->axis, &split->run, &split->chunk, &extents, &strides, &columns_apart))
+                          &split->axis, &split->run, &split->chunk, &extents, &strides, &columns_apart,
+                          &description, &itemsize))
         return NULL;
     Py_ssize_t dims = txb_read_sizes(extents, split->extents);
     if (dims < 0 || txb_read_sizes(strides, split->strides) < 0) return NULL;
@@ -51,12 +76,17 @@ static PyObject *new_encoder(PyObject *module, PyObject *args) {
 
     Handle *handle = PyMem_Calloc(1, sizeof *handle);
     if (!handle) return PyErr_NoMemory();
-    handle->compress.function = Py_NewRef(function);
+    handle->callback.function = Py_NewRef(function);
     handle->streams = config.streams;
     handle->item_bytes = config.item_bytes;
     handle->columns_apart = columns_apart;
     if (columns_apart) config.streams *= MAX_ARRAYS;
-    codec->context = &handle->compress;
+    codec->context = &handle->callback;
+    if (description != Py_None) {
+        if (!(config.filter = handle->filter = PyMem_Calloc(1, sizeof *handle->filter))) PyErr_NoMemory();
+        if (!config.filter || !set_filter(config.filter, description, itemsize, config.item_bytes / split->frames))
+            return free_handle(handle), NULL;
+    }
     handle->encoder = txb_encoder_new(&config);
     PyObject *capsule = handle->encoder ? PyCapsule_New(handle, CAPSULE, free_capsule) : PyErr_NoMemory();
     if (!capsule) free_handle(handle);
@@ -88,7 +118,7 @@ const Block *txb_encode(PyObject *encoder, const Input *input, uint64_t head, in
     if (!handle) return NULL;
     const Block *block = txb_encoder_begin(handle->encoder, head);
     int64_t ref = 0;
-    begin_kernel(&handle->compress, (size_t)(input->items * input->arrays) * handle->item_bytes);
+    begin_kernel(&handle->callback, (size_t)(input->items * input->arrays) * handle->item_bytes);
     for (Py_ssize_t i = 0; i < input->items && ref >= 0; i++) {
         for (Py_ssize_t a = 0; a < input->arrays && ref >= 0; a++) {
             const uint8_t *observation = input->data[a] + i * input->strides[a];
@@ -97,7 +127,7 @@ const Block *txb_encode(PyObject *encoder, const Input *input, uint64_t head, in
             refs[a * input->items + i] = ref;
         }
     }
-    end_kernel(&handle->compress);
+    end_kernel(&handle->callback);
     if (ref < 0) txb_raise((int)ref);
     return ref < 0 ? NULL : block;
 }

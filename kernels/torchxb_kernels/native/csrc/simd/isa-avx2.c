@@ -77,6 +77,7 @@ TARGET ALWAYS_INLINE size_t count_bits(uint64_t bits) { return (size_t)_mm_popcn
 
 #include "simd/loops-rle.h"
 #include "simd/loops-stack.h"
+#include "simd/loops-filters.h"
 #include "simd/rows-avx2.h"
 #include "simd/loops-pixel-decode.h"
 #include "simd/loops-pixel-encode.h"
@@ -85,6 +86,6 @@ const PixelLoops txb_avx2_pixel = {encode_tile, decode_tile};
 
 const Isa txb_avx2 = {
     "avx2", mark, fill_runs, patch, count_differing, equal_under_mask, deinterleave, interleave,
-    advance_quads, stream, fence, emit, &txb_avx2_pixel,
+    advance_quads, stream, fence, emit, &txb_avx2_pixel, filter_loops,
 };
 #endif

@@ -103,6 +103,8 @@ TARGET ALWAYS_INLINE void stream64(uint8_t *out, const uint8_t *in) {
     _mm512_stream_si512((void *)out, _mm512_loadu_si512(in));
 }
 
+#include "simd/look-up-avx512.h"
+#include "simd/loops-filters.h"
 #include "simd/loops-stack.h"
 #include "simd/loops-stream.h"
 
@@ -158,6 +160,6 @@ TARGET static size_t count_differing(const uint8_t *a, const uint8_t *b, size_t 
 
 const Isa txb_avx512 = {
     "avx512", mark, fill_runs, patch, count_differing, equal_under_mask, deinterleave, interleave,
-    advance_quads, stream, fence, emit, &txb_avx2_pixel,
+    advance_quads, stream, fence, emit, &txb_avx2_pixel, filter_loops,
 };
 #endif

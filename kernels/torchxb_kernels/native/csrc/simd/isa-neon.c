@@ -47,6 +47,7 @@ ALWAYS_INLINE size_t count_bits(uint64_t bits) { return vaddv_u8(vcnt_u8(vcreate
 
 #include "simd/loops-rle.h"
 #include "simd/loops-stack.h"
+#include "simd/loops-filters.h"
 #include "simd/rows-neon.h"
 #include "simd/loops-pixel-decode.h"
 #include "simd/loops-pixel-encode.h"
@@ -55,6 +56,6 @@ static const PixelLoops pixel_loops = {encode_tile, decode_tile};
 
 const Isa txb_neon = {
     "neon", mark, fill_runs, patch, count_differing, equal_under_mask, deinterleave, interleave,
-    advance_quads, NULL, NULL, emit, &pixel_loops,
+    advance_quads, NULL, NULL, emit, &pixel_loops, filter_loops,
 };
 #endif

@@ -45,6 +45,7 @@ static size_t count_bits(uint64_t bits) {
 
 #include "simd/loops-rle.h"
 #include "simd/loops-stack.h"
+#include "simd/loops-filters.h"
 #include "simd/rows-scalar.h"
 #include "simd/loops-pixel-decode.h"
 #include "simd/loops-pixel-encode.h"
@@ -53,5 +54,5 @@ static const PixelLoops pixel_loops = {encode_tile, decode_tile};
 
 const Isa txb_scalar = {
     "scalar", mark, fill_runs, patch, count_differing, equal_under_mask, deinterleave, interleave,
-    advance_quads, NULL, NULL, emit, &pixel_loops,
+    advance_quads, NULL, NULL, emit, &pixel_loops, filter_loops,
 };

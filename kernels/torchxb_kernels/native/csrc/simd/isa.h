@@ -2,6 +2,7 @@
 #ifndef TXB_ISA_H
 #define TXB_ISA_H
 
+#include "codec/filter.h"
 #include "compiler.h"
 #include "format.h"
 #include "pixel/tiles.h"
@@ -26,6 +27,14 @@ typedef struct {
     void (*decode_tile)(uint8_t *frame, const uint8_t *tile, size_t size, const TilePlace *place, int is_key,
                         OutputPrefetch *ahead);
 } PixelLoops;
+
+/* One filter's loops, for frames of `count` numbers. They stay within both frames. */
+typedef struct {
+    /* Returns 0 if the filter cannot hold the frame. */
+    int (*apply)(uint8_t *stored, const uint8_t *frame, size_t count, const Filter *filter);
+    void (*undo)(uint8_t *frame, const uint8_t *stored, size_t count, const Filter *filter, int streaming);
+    int can_stream; /* whether `undo` heeds `streaming`, and writes past the cache */
+} FilterLoops;
 
 /* These functions may read SLACK bytes past a tile, a frame or a record, and may write as many past
  * a `frame` that is their output. A `stack` is the user's own array, so they stay within it. */
@@ -59,6 +68,7 @@ typedef struct {
     void (*emit)(uint8_t *stack, uint8_t *second_stack, uint8_t *key, const Tile *tile, size_t length,
                  int streaming, OutputPrefetch *ahead);
     const PixelLoops *pixel;
+    const FilterLoops *filters; /* by their numbers */
 } Isa;
 
 enum { MAX_ISAS = 3 };
