@@ -118,6 +118,7 @@ class Plan(NamedTuple):
     fetches_start: int  # FetchJobs lie from here to the end
     fetched_bytes: int  # by those jobs
     staged_bytes: int  # of records that the host copied
+    has_filters: bool  # whether some items' filters must be undone after the jobs
     sections: list[Section]  # in the order to launch them
     # For each field, a bit for each kind that it has and the device does not decode. Unless these
     # are all zero, nothing else was planned.

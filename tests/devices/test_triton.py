@@ -65,7 +65,7 @@ for staged in 64, 4096, 4096 + 192:
         landing = torch.empty(8192 + 4128, dtype=torch.uint8).zero_()
         jobs = [[page.data_ptr() + 4096, 8192, 4096], [page.data_ptr() + 32, 8192 + 4096, 32]]
         staging[staged:] = torch.tensor(jobs).view(torch.uint8).flatten()
-        plan = Plan(staged + 48, len(landing), staged, 4128, 0, [], [])
+        plan = Plan(staged + 48, len(landing), staged, 4128, 0, False, [], [])
         triton_backend.prepare(torch.device("cpu")).fetch(plan, staging.data_ptr(), landing)
     gap = torch.zeros(8192 - staged, dtype=torch.uint8)
     print(torch.equal(landing, torch.cat([staging[:staged], gap, page[4096:], page[32:64]])))

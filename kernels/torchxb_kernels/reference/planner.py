@@ -80,7 +80,7 @@ class _Planner:
     def __init__(self, sources: list[Source], origin: int, page: Bytes, start: int) -> None:
         self._sources, self._origin, self._page, self._cursor = sources, origin, page, start
         self._scratch_end = len(page) + -len(page) % ALIGNMENT
-        self._staged_bytes = 0
+        self._staged_bytes, self._has_filters = 0, False
         self._nodes: list[_Node] = []
         self._known: dict[tuple[int, int, int], _Node] = {}
         self._roots: dict[tuple[object, ...], _Node] = {}
@@ -92,7 +92,8 @@ class _Planner:
     def add_items(self, source: int, refs: Refs, out: int) -> None:
         table = self._sources[source].table
         for item, ref in enumerate(refs.tolist()):
-            records, length, chunks, _ = read_stack(table, ref)
+            records, length, chunks, _, filter_at = read_stack(table, ref)
+            self._has_filters |= bool(filter_at)
             chunk = length // chunks
             spacing = chunk, chunk * len(records) if chunks > 1 else chunk
             for frame, at in enumerate(records):
@@ -128,7 +129,7 @@ class _Planner:
         fetches_start = self._write_numbers(self._fetches)
         fetched = sum(job.size for job in self._fetches)
         sizes = self._cursor, self._scratch_end, fetches_start, fetched, self._staged_bytes
-        return Plan(*sizes, sections[::-1], unknown)
+        return Plan(*sizes, self._has_filters, sections[::-1], unknown)
 
     def _node_at(self, source: int, at: int, length: int) -> _Node:
         if (source, at, length) not in self._known:

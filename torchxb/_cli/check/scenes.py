@@ -35,12 +35,29 @@ def _camera(rng: np.random.Generator) -> Array:
     return np.asarray(light + rng.integers(3, size=light.shape)).astype(np.uint8)
 
 
+def _floats(rng: np.random.Generator) -> Array:
+    """8-bit pictures as a vision model takes them: float32, with each channel normalised."""
+    mean, deviation = np.array([[0.49, 0.46, 0.41], [0.23, 0.22, 0.24]], np.float32)[
+        ..., None, None
+    ]
+    return np.asarray((_platformer(rng) / np.float32(255) - mean) / deviation)
+
+
+def _depth(rng: np.random.Generator) -> Array:
+    """Metres to a rippled floor, from a camera that sways. A few pixels have no reading."""
+    time, _, row, column = np.ogrid[:FRAMES, :1, :64, :64]
+    metres = 2 + row * (0.02 + 0.01 * np.sin(time / 9)) + 0.05 * np.sin((column + time) / 11)
+    return np.where(rng.random(metres.shape) < 0.001, np.nan, metres).astype(np.float32)
+
+
 # Each scene's frames with their channels first, how many make a stack, and where the channels go.
 SCENES: dict[str, tuple[Callable[[np.random.Generator], Array], int, int]] = {
     "grey": (_arcade, 4, 1),
     "grey, channels last": (_arcade, 4, 3),
     "drawn colour": (_platformer, 1, 3),
     "filmed colour": (_camera, 3, 1),
+    "floats": (_floats, 2, 3),
+    "depth": (_depth, 1, 1),
 }
 
 

@@ -45,7 +45,7 @@ def made_up(scene: str) -> Workload:
         (film[at % FRAMES], film[(at + 1) % FRAMES], zeros, zeros, zeros, [{}] * _ENVS)
         for at in frames
     )
-    space = spaces.Box(0, 255, film.shape[1:], np.uint8)
+    space = spaces.Box(0, 255, film.shape[1:], film.dtype.type)
     return Workload(space, spaces.Discrete(4), _ENVS, _REPLAY_STEPS, transitions)
 
 

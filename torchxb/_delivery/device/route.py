@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchxb._core.array import by_field, stored_arrays
+from torchxb._core.array import by_field, refs_of, stored_arrays
 from torchxb._core.backends import packer_of
 from torchxb._core.field import Field
 from torchxb._core.field_reader import FieldReader
 from torchxb._delivery.device.decoders import Backends, Decoders
+from torchxb._delivery.device.filtered import StagedFilter, stage_filters
 from torchxb._delivery.device.link import Link, Staging
 from torchxb._delivery.device.mirror import Mirror, Update
 from torchxb._delivery.device.whole import Span, stage_whole, torch_dtype
@@ -43,6 +44,7 @@ class _Part:
     columns: list[Any]
     rows: Index | None
     fields: dict[FieldReader, list[int]]  # each with the positions of its columns
+    tensors: list[Tensor]  # for each column
     outs: list[int]  # where each column goes: an offset in `out`, or with no `out` an address
     out: Tensor | None
     # `Route._plan` sets the rest.
@@ -51,6 +53,7 @@ class _Part:
         init=False
     )  # a mirror's bytes, or None for the landing tensor
     updates: list[tuple[Mirror, Update]] = dataclasses.field(init=False)
+    filters: list[StagedFilter] = dataclasses.field(init=False)
 
 
 class Route:
@@ -69,6 +72,7 @@ class Route:
         self._narrowed = _ON_MPS if link.device.type == "mps" else {}
         self._is_resident = is_resident or in_epochs
         self._will_grow = not in_epochs
+        self._has_met_filters = False  # Until then, no batch spends time looking for them.
         self._mirrors: WeakKeyDictionary[PageTable, Mirror] = WeakKeyDictionary()
 
     def narrows(self, dtype: np.dtype[Any]) -> bool:
@@ -87,9 +91,8 @@ class Route:
             tensors = [
                 torch.empty_like(self._template(rows, c.shape[axes:], c.dtype)) for c in columns
             ]
-            self._deliver(
-                [_Part(columns, index, fields, [t.data_ptr() for t in tensors], None)], []
-            )
+            addresses = list(map(Tensor.data_ptr, tensors))
+            self._deliver([_Part(columns, index, fields, tensors, addresses, None)], [])
         return tensors
 
     def _field_by_field(
@@ -105,10 +108,11 @@ class Route:
             columns = [batch[c] for c in members]
             *starts, size = _side_by_side([column.nbytes for column in columns])
             out = self._link.landing.new_empty(size)
-            parts.append(_Part(columns, None, by_field(columns), starts, out))
             for c, start in zip(members, starts, strict=True):
                 # `data` has its own version counter: autograd must not take a column for another.
                 tensors[c] = Span(start, batch[c].shape, field.spec.dtype).view_of(out).data
+            outputs = [tensors[c] for c in members]
+            parts.append(_Part(columns, None, by_field(columns), outputs, starts, out))
         whole = [c for c in range(len(batch)) if c not in tensors]
         for c, span in zip(whole, self._deliver(parts, [batch[c] for c in whole]), strict=True):
             tensors[c] = span.view_of(self._link.landing).clone()
@@ -153,6 +157,8 @@ class Route:
                 decode(section, landing, records, landing)
             else:  # from scratch or records to the output
                 decode(section, landing, landing if section.kind == _RAW else records, out)
+        for staged in part.filters:
+            staged.undo(landing)
 
     def _plan(self, part: _Part, staging: Staging) -> None:
         origin = self._link.landing.data_ptr() if part.out is None else 0
@@ -171,6 +177,7 @@ class Route:
             sources.append(Source(table, members, places, is_resident))
 
         columns, index, decoders = stored_arrays(part.columns), part.rows, self._decoders
+        part.filters = self._stage_filters(part, staging) if self._has_met_filters else []
         while True:
             plan = self._packer.plan(
                 columns,
@@ -182,6 +189,10 @@ class Route:
                 staging.bytes,
                 staging.used,
             )
+            if plan.has_filters and not self._has_met_filters:
+                # Their arrays must lie before the plan, which is therefore made again.
+                self._has_met_filters, part.filters = True, self._stage_filters(part, staging)
+                continue
             if not any(plan.unknown_kinds):
                 staging.extends_to(plan.end)
                 part.plan = plan
@@ -195,6 +206,15 @@ class Route:
             for s, kinds in enumerate(plan.unknown_kinds):
                 if kinds:
                     sources[s] = self._gather(sources[s], columns, staging, origin)
+
+    def _stage_filters(self, part: _Part, staging: Staging) -> list[StagedFilter]:
+        staged = []
+        for reader, members in part.fields.items():
+            for c in members if reader.spec.dtype.itemsize > 1 else ():
+                refs = refs_of(part.columns[c])
+                refs = self._host.take([refs], part.rows)[0] if part.rows else refs
+                staged += stage_filters(self._host, reader.table, refs, part.tensors[c], staging)
+        return staged
 
     def _can_fetch(self, staging: Staging) -> bool:
         """Asks in this order so that nothing is compiled, or asked of CUDA, in vain."""

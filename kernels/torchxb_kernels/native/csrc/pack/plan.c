@@ -69,6 +69,7 @@ void txb_plan_items(Planner *p, Source *source, const int64_t *refs, size_t coun
     for (size_t i = 0; i < count && !p->status; i++, out += (int64_t)field->item_bytes) {
         if (i + AHEAD < count) fetch(field, (uint64_t)refs[i + AHEAD], STACK_HEADER);
         if (!read_stack(field, refs[i], &stack)) p->status = TXB_CORRUPT;
+        p->has_filters |= is_filtered(&stack);
         int64_t chunk = (int64_t)(stack.frame_bytes / stack.chunks);
         int64_t stride = stack.chunks > 1 ? chunk * (int64_t)stack.frames : chunk;
         for (size_t f = 0; f < stack.frames && !p->status; f++) {

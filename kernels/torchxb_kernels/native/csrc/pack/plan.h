@@ -70,6 +70,7 @@ typedef struct {
     Map nodes_by_address, roots_by_digest;
     Section sections[KIND_COUNT];
     uint64_t scratch_end, fetches_start, fetched_bytes, staged_bytes;
+    int has_filters;
     int status; /* 0, or the first negative error */
 } Planner;
 

@@ -100,9 +100,10 @@ static PyObject *plan_tuple(const Planner *planner, const Source *sources, Py_ss
     for (Py_ssize_t s = 0; is_done && s < count; s++)
         is_done = append_new(unknown, PyLong_FromUnsignedLong(sources[s].unknown_kinds));
     if (is_done)
-        result = Py_BuildValue("KKKKKOO", (unsigned long long)planner->page->cursor, (unsigned long long)planner->scratch_end,
+        result = Py_BuildValue("KKKKKOOO", (unsigned long long)planner->page->cursor, (unsigned long long)planner->scratch_end,
                                (unsigned long long)planner->fetches_start, (unsigned long long)planner->fetched_bytes,
-                               (unsigned long long)planner->staged_bytes, sections, unknown);
+                               (unsigned long long)planner->staged_bytes, planner->has_filters ? Py_True : Py_False,
+                               sections, unknown);
     Py_XDECREF(sections);
     Py_XDECREF(unknown);
     return result;
