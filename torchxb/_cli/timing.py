@@ -32,6 +32,13 @@ def keep_freed_memory(is_kept: bool = True) -> None:
             ctypes.CDLL(None).mallopt(setting, value)
 
 
+def wait_for(device: torch.device) -> None:
+    if device.type == "mps":
+        torch.mps.synchronize()
+    else:
+        getattr(torch, device.type).synchronize(device)
+
+
 class Stopwatch:
     """`torch.utils.benchmark`, waiting for the device before each reading of the clock."""
 
@@ -66,8 +73,7 @@ class Stopwatch:
         return Timer(statement, setup, timer=self._now, globals=names, num_threads=self._threads)
 
     def _now(self) -> float:
-        if self._device.type != "cpu":
-            torch.accelerator.synchronize(self._device)
+        wait_for(self._device)
         return perf_counter()
 
 
