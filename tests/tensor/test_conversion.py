@@ -92,6 +92,8 @@ def test_a_normalised_field_is_rewritten_only_in_stored_units():
     before = buffer[:]
     for write in (
         lambda: buffer.__setitem__(3, buffer[3]),
+        lambda: buffer.update(3, {"r": 1, "obs": buffer[3]["obs"]}),
+        lambda: buffer.update(3, {"next_obs": buffer[3]["next_obs"]}),
     ):
         with pytest.raises(ValueError, match=r"obs' is normalised.*stored_units=True"):
             write()

@@ -36,11 +36,19 @@ class Masses:
         return range(self.first_id, self.first_id + self.seen)[-self._capacity :]
 
     def follow(self, first_id: int, inserted: int) -> None:
-        """Takes in the items that are new. Another `first_id` means that the ring was emptied."""
+        """Gives the highest mass to the items that are new, of the `inserted` since `first_id`.
+
+        Another `first_id` means that the ring was emptied. Only `set` changes the highest mass, and
+        this is called before it, so the result is the same as if every add did it.
+        """
         if first_id != self.first_id:
-            self.clear()
-            self.first_id = first_id
-        self.catch_up(inserted)
+            rows = np.arange(len(self.stored), dtype=np.int64)
+            self.tree.set(rows, np.zeros(len(rows)))
+            self.first_id, self.seen = first_id, 0
+        if self.seen < inserted:
+            new = np.arange(max(self.seen, inserted - self._capacity), inserted, dtype=np.int64)
+            self.tree.set(new % self._capacity, np.full(len(new), self.highest))
+            self.seen = inserted
 
     def ids_of(self, rows: Refs) -> torch.Tensor:
         """The ids of the items in these rows, on the CPU whatever torch's default device is."""
@@ -50,28 +58,12 @@ class Masses:
     def update(self, ids: Any, priorities: Any) -> Refs:
         """Sets the priorities of those ids that are still stored, and returns their rows."""
         ids, stored = as_ids(ids).reshape(-1), self.stored
-        masses = self.of(priorities, len(ids))
+        masses = self._of(priorities, len(ids))
         if require_issued(ids, stored, ValueError) < stored.start:
             ids, masses = ids[ids >= stored.start], masses[ids >= stored.start]
         rows: Refs = (ids - self.first_id) % self._capacity
         self.set(rows, masses)
         return rows
-
-    def catch_up(self, inserted: int) -> None:
-        """Gives the highest mass to the items that are new, of the `inserted` so far.
-
-        Only `set` changes the highest mass, and this is called before it. The result is therefore
-        the same as if every add did it, and adds cost no more.
-        """
-        if self.seen < inserted:
-            new = np.arange(max(self.seen, inserted - self._capacity), inserted, dtype=np.int64)
-            self.tree.set(new % self._capacity, np.full(len(new), self.highest))
-            self.seen = inserted
-
-    def clear(self) -> None:
-        rows = np.arange(min(self.seen, self._capacity), dtype=np.int64)
-        self.tree.set(rows, np.zeros(len(rows)))
-        self.seen = 0
 
     def draw(self, fractions: Array, beta: float) -> tuple[Refs, Array]:
         """A row for each uniform fraction, and its importance weight, of which the largest is 1."""
@@ -81,7 +73,7 @@ class Masses:
         masses = self.tree.leaves[rows]
         return rows, ((masses.min(initial=math.inf) / masses) ** beta).astype(np.float32)
 
-    def of(self, priorities: Any, count: int) -> Array:
+    def _of(self, priorities: Any, count: int) -> Array:
         """Checks the priorities that were given for `count` ids, and returns their masses."""
         given = as_array(priorities)
         if given.dtype.kind not in "biuf":
@@ -109,7 +101,7 @@ class Masses:
             "masses": self.tree.leaves[: self.seen].copy(),
         }
 
-    def restore(self, saved: dict[str, Any], inserted: int, first_id: int = 0) -> None:
+    def restore(self, saved: dict[str, Any], inserted: int, first_id: int) -> None:
         """Fills new masses from a `state`. Raises ValueError unless it fits the ring."""
         masses, highest, seen = saved["masses"], float(saved["highest_mass"]), saved["seen"]
         if not (

@@ -16,6 +16,7 @@ from torchxb._core.stats import Stats
 from torchxb._core.values import whole_number
 from torchxb._datasets.datasets import d4rl_chunks, minari_chunks
 from torchxb._delivery.download import on_host
+from torchxb._io import archive, snapshot
 from torchxb._io.archive import refusing_damage
 from torchxb._io.atomic import FilePath
 from torchxb._io.mapped import send_by_path
@@ -307,6 +308,8 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         ring, ids, values = self._ring, as_ids(ids), on_host(values)
         with ring.lock:
             require_issued(ids, ring.ids, ValueError)
+            if not stored_units:
+                _refuse_normalized(ring.table, values)
             ring.update(ids, ring.table.require_schema().flatten_some(values, ids.shape))
 
     def __setitem__(self, index: Any, items: Any) -> None:
@@ -507,7 +510,8 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         :raises ValueError: If an attribute is not plain data, and not listed in `not_saved`
         """
         with self._ring.lock:
-            self._ring.save(path, saved_extras(self))
+            state = self._ring.capture() | {"extras": saved_extras(self)}
+        archive.write(path, state)
 
     @classmethod
     def load(
@@ -516,6 +520,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         device: torch.device | str = "cpu",
         seed: int | None = None,
         mmap: bool = False,
+        verify: bool = True,
     ) -> Self:
         """Reads what `save` wrote. It runs no code from the file.
 
@@ -526,18 +531,21 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         :param seed: A new seed for sampling. With None, the saved generator goes on
         :param mmap: Whether to map the file instead, so that it need not fit in memory and
             processes share it. It is never written: new items and updates go to memory
+        :param verify: Whether to read and check the whole file now. False, which needs `mmap`,
+            skips the checksums and checks each item when it is read
         :return: The buffer as it was saved
         :raises FormatError: If the file is damaged, holds something else, or is of a newer format
         :raises OSError: If the file cannot be read
         """
         if mmap:
             send_by_path(cls)
-        return loaded_buffer(cls, *Ring.load(path, device, seed, mmap))
+        return loaded_buffer(cls, *Ring.load(path, device, seed, mmap, verify))
 
     def __getstate__(self) -> dict[str, Any]:
         with self._ring.lock:
             own = {"device": str(self._ring.table.device), "attributes": own_attributes(self)}
-            return self._ring.state(False) | own
+            state = self._ring.capture() | own
+        return snapshot.in_memory(state)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._attach(Ring.from_state(state, state["device"]))

@@ -8,6 +8,7 @@ import torch
 
 from torchxb._core.errors import FormatError
 from torchxb._core.values import whole_number
+from torchxb._io import archive
 from torchxb._io.archive import refusing_damage
 from torchxb._io.mapped import send_by_path
 from torchxb._sampling.masses import Masses, exponent
@@ -109,7 +110,9 @@ class PrioritizedSampler:
         """
         ring = ring_of(self._buffer)
         with ring.lock:
-            ring.save(path, saved_extras(self._buffer) | {"priorities": self._state()})
+            extras = saved_extras(self._buffer) | {"priorities": self._state()}
+            state = ring.capture() | {"extras": extras}
+        archive.write(path, state)
 
     @classmethod
     def load(
@@ -118,6 +121,7 @@ class PrioritizedSampler:
         device: torch.device | str = "cpu",
         seed: int | None = None,
         mmap: bool = False,
+        verify: bool = True,
     ) -> Self:
         """Reads what `save` wrote. It runs no code from the file.
 
@@ -125,13 +129,14 @@ class PrioritizedSampler:
         :param device: Where batches are delivered
         :param seed: A new seed for sampling. With None, the saved generator goes on
         :param mmap: Whether to map the file instead, as `TensorBuffer.load` does
+        :param verify: As for `TensorBuffer.load`
         :return: The sampler. The items are in its `buffer`
         :raises FormatError: If the file is damaged, or holds no priorities
         :raises OSError: If the file cannot be read
         """
         if mmap:
             send_by_path(TensorBuffer)
-        ring, extras = Ring.load(path, device, seed, mmap)
+        ring, extras = Ring.load(path, device, seed, mmap, verify)
         if "priorities" not in extras:
             raise FormatError(
                 f"{os.fspath(path)} has a buffer and no priorities: "

@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from torchxb._core.array import CompressedArray
+from torchxb._core.options import Options
 from torchxb._core.stats import Stats
 from torchxb._core.values import whole_number
 from torchxb._io import archive, snapshot
@@ -22,7 +22,6 @@ from torchxb._sampling.windows import Windows
 from torchxb._table.schema import Schema
 from torchxb._table.table import MOST_ITEMS, Table
 from torchxb._tensor import hints
-from torchxb._tensor.sweep import Sweep
 from torchxb_kernels.interface import Array, Assignment, Refs
 
 KIND = "TensorBuffer"  # what a file of a ring says that it holds
@@ -45,7 +44,6 @@ class Ring:
         self.ragged_at = -1  # the position of the last batch that looked out of turn
         self.first_turn = 0  # `id % streams` just after the last named item or `clear`
         self.windows = Windows(table.capacity)
-        self._sweeps: dict[int, Sweep] = {}  # by the first column of a compressed group
         self._stream_index: StreamIndex | None = None
         self._has_warned = False  # of ragged turns
         self._last_count = 0  # of the items in the last batch
@@ -194,23 +192,12 @@ class Ring:
         unique, picked = unique[is_stored], ids.size - 1 - from_end[is_stored]
         if not len(unique):
             return
-        rows, changed, sweeps = self.rows_of(unique), dict[int, Array](), []
-        for group in schema.groups:
-            shape = ids.size, *schema.leaves[group[0]].shape
-            given = {c: values[c].reshape(shape)[picked] for c in group if c in values}
-            if given and isinstance(table.columns[group[0]], CompressedArray):
-                if table.holds(rows, given):
-                    continue  # Encoding the same frames again would stop them being shared.
-                sweeps.append(self._sweeps.setdefault(group[0], Sweep(table, group)))
-            changed |= given
-        if not changed:
-            return
+        rows = self.rows_of(unique)
+        changed = {
+            c: v.reshape(ids.size, *schema.leaves[c].shape)[picked] for c, v in values.items()
+        }
         self.windows.invalidate([schema.names[c] for c in changed], int(unique[0]) - self.origin)
-        encoded = [sweep.bytes_encoded for sweep in sweeps]
-        table.rewrite(changed, rows, self.streams_of(rows), len(self))
-        for sweep, before in zip(sweeps, encoded, strict=True):
-            written = sweep.bytes_encoded - before
-            sweep.follow_update(len(rows), written, self.positions, self.streams_of)
+        table.rewrite(changed, rows, self.streams_of(rows), len(self), self.streams_of)
 
     def clear(self) -> None:
         """Drops every item. The fields stay, and ids go on from where they are."""
@@ -221,7 +208,6 @@ class Ring:
             "ragged_at": -1,
             "first_turn": self.ids.stop % self.table.streams,
             "windows": Windows(self.table.capacity),
-            "_sweeps": {},
             "_stream_index": None,
         }
         self.table.clear([(self, name, value) for name, value in fresh.items()])
@@ -237,9 +223,10 @@ class Ring:
         held = stats.held_bytes + named[: len(self)].nbytes
         return replace(stats, held_bytes=held, projected_bytes=stats.projected_bytes + named.nbytes)
 
-    def state(self, for_file: bool) -> dict[str, Any]:
+    def capture(self) -> dict[str, Any]:
+        """The ring as `snapshot.capture` gives a store. The slow rest needs no lock."""
         named = self.named_streams
-        return self.table.state(for_file, len(self)) | {
+        return self.table.capture(len(self)) | {
             "kind": KIND,
             "inserted": self.inserted,
             "origin": self.origin,
@@ -251,10 +238,14 @@ class Ring:
 
     @classmethod
     def from_state(
-        cls, state: dict[str, Any], device: torch.device | str, path: str | None = None
+        cls,
+        state: dict[str, Any],
+        device: torch.device | str,
+        path: str | None = None,
+        options: Options | None = None,
     ) -> Self:
         """Takes over the arrays of `state`, read from `path`. Raises FormatError if damaged."""
-        ring = cls(Table.from_state(state, torch.device(device)), 0)
+        ring = cls(Table.from_state(state, torch.device(device), options), 0)
         with refusing_damage():
             ring.random = RandomSource.from_state(state["random"], path)
             ring.inserted = whole_number("inserted", state["inserted"], 0, MOST_ITEMS)
@@ -272,17 +263,25 @@ class Ring:
 
     def save(self, path: FilePath, extras: dict[str, Any] | None = None) -> None:
         """Writes a file, with any `extras` that a sampler keeps beside the items."""
-        archive.write(path, self.state(True) | {"extras": extras or {}})
+        with self.lock:
+            state = self.capture()
+        archive.write(path, state | {"extras": extras or {}})
 
     @classmethod
     def load(
-        cls, path: FilePath, device: torch.device | str, seed: int | None = None, mmap: bool = False
+        cls,
+        path: FilePath,
+        device: torch.device | str,
+        seed: int | None = None,
+        mmap: bool = False,
+        verify: bool = True,
+        options: Options | None = None,
     ) -> tuple[Self, dict[str, Any]]:
         """Returns the ring in a file, and the extras. With no seed, the saved generator goes on."""
         # A wrong device or seed is reported before a long read.
         device, seeded = torch.device(device), None if seed is None else RandomSource(seed)
-        state = snapshot.read_file(path, KIND, mmap)
-        ring = cls.from_state(state, device, os.fspath(path))
+        state = snapshot.read_file(path, KIND, mmap, verify)
+        ring = cls.from_state(state, device, os.fspath(path), options)
         ring.random = seeded or ring.random
         with refusing_damage():
             return ring, dict(state["extras"])
