@@ -16,6 +16,7 @@ LAYERS = [
     ["torchxb._io"],
     ["torchxb._table"],
     ["torchxb._sampling", "torchxb._datasets"],
+    ["torchxb._sharing"],
     ["torchxb._tensor"],
     ["torchxb"],  # The package's own __init__.py.
     ["torchxb.sb3", "torchxb.ray", "torchxb.torchrl"],

@@ -60,7 +60,7 @@ def test_a_lone_writer_s_buffer_is_one_ring(new_buffer):
 
 @pytest.mark.parametrize(("capacities", "streams"), [([1], 1), ([3, 3, 4], 2), ([9000, 9001], 3)])
 def test_any_run_of_a_capacity_of_items_fills_every_shard_exactly(ray, capacities, streams):
-    from torchxb.ray._writer import Rotation
+    from torchxb.ray._rotation import Rotation
 
     rotation, chosen = Rotation(capacities, streams), []
     rotation.start_anywhere(np.random.PCG64(0))
@@ -177,7 +177,7 @@ def test_back_ends_codecs_and_dtypes_carry_over(new_buffer, options):
 def test_a_budget_raises_in_the_writer_and_loses_nothing(new_buffer):
     buffer = new_buffer(10_000, shards=1, max_bytes=100_000, codec="none")
     write(buffer, range(5), 1)
-    with pytest.raises(MemoryError, match="max_bytes.*the first 0 items were stored"):
+    with pytest.raises(MemoryError, match=r"max_bytes.*the first 0 items were stored"):
         buffer.extend(items(range(5, 50)))
     buffer.extend(items([50]))
     assert everything_in(buffer) == [0, 1, 2, 3, 4, 50]
@@ -368,3 +368,17 @@ def test_named_streams_share_frames_and_only_chosen_fields_travel(new_buffer):
         assert list(batch) == fields
         assert_same_bits(batch["next_obs"].numpy(), items(batch["info"]["id"])["next_obs"])
     assert list(buffer.sample(5, "info/id")) == ["info"]
+
+
+@slow
+def test_ordinary_input_is_taken_and_a_field_widens_in_the_whole_buffer(new_buffer, tmp_path):
+    buffer = new_buffer(1.6e3, shards=2, seed=0)  # a turn is 100 items
+    buffer.extend([])
+    buffer.extend({"reward": []})
+    buffer.extend({"reward": [1] * 100})
+    assert buffer.sample(1)["reward"].dtype == torch.int64
+    buffer.extend({"reward": [0.5]})
+    buffer.save(tmp_path / "saved")
+    for each in buffer, new_buffer(path=tmp_path / "saved"):
+        assert {each.sample(1)["reward"].dtype for _ in range(5)} == {torch.float64}
+        assert set(each.sample(3000)["reward"].tolist()) == {0.5, 1}

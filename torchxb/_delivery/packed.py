@@ -77,6 +77,7 @@ class Stored(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     field: tuple[str, tuple[int, ...], str] | None  # its name, and the shape and dtype of an item
+    objects: Array | None = None  # A column of text is here instead, since it has no plain bytes.
 
 
 class Packed(NamedTuple):
@@ -105,7 +106,9 @@ def pack(batch: Sequence[Column], arena: Arena | None = None) -> Packed:
             stored[c] = Stored(start, own.shape, refs.dtype.str, item)
             start += own.nbytes
     for c, column in enumerate(columns):
-        if c not in stored:
+        if c not in stored and column.dtype.hasobject:
+            stored[c] = Stored(0, column.shape, column.dtype.str, None, column)
+        elif c not in stored:
             stored[c] = Stored(arena.put(column), column.shape, column.dtype.str, None)
     return Packed(arena.bytes[: arena.used], [stored[c] for c in range(len(batch))])
 
@@ -118,12 +121,13 @@ def unpack(
     No record is copied: each pack becomes one page. The rows are those of each pack in turn, and
     are then indexed by `order`, if there is one.
     """
-    forms = [[(c.shape[1:], c.dtype, c.field) for c in packed.columns] for packed in packs]
+    # The dtypes of a plain column may differ, since its field may have widened in only some.
+    forms = [[(c.shape[1:], c.field) for c in packed.columns] for packed in packs]
     if not forms or any(form != forms[0] for form in forms):
         raise ValueError("only batches with the same columns can be joined, and at least one")
     fields: dict[str, FieldReader] = {}
     batch: list[Column] = []
-    for c, (_, _, item) in enumerate(forms[0]):
+    for c, (_, item) in enumerate(forms[0]):
         parts = [_read(packed.data, packed.columns[c]) for packed in packs]
         if item is not None:
             parts = [np.where(p, p + (n << GATHERED_SHIFT), 0) for n, p in enumerate(parts)]
@@ -144,5 +148,7 @@ def unpack(
 
 
 def _read(data: NDArray[np.uint8], stored: Stored) -> Array:
+    if stored.objects is not None:
+        return stored.objects
     count = math.prod(stored.shape)
     return np.frombuffer(data.data, stored.dtype, count, stored.start).reshape(stored.shape)

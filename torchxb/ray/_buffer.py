@@ -2,8 +2,9 @@
 
 import os
 import threading
+import uuid
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -15,22 +16,23 @@ import torch
 
 from torchxb._core.backends import Backend, BackendUnavailableError
 from torchxb._core.errors import warn_once
-from torchxb._core.options import Directory, Options, OptionValues, Storage
+from torchxb._core.options import Directory, Options, Storage
 from torchxb._core.stats import Stats
 from torchxb._core.values import whole_number
+from torchxb._delivery.download import on_host
 from torchxb._io import snapshot
 from torchxb._io.archive import refusing_damage
 from torchxb._sampling.randomness import RandomSource
-from torchxb._sampling.streams import stream_numbers
+from torchxb._sharing.writer import Writer, as_batch, host_options
 from torchxb._store.store import Store
-from torchxb._table.fields import Fields, Selection
+from torchxb._table.fields import Fields
 from torchxb._table.schema import Schema
 from torchxb.ray import _folder, _saving
 from torchxb.ray._pool import ShardDownError, ShardPool, require_ray
-from torchxb.ray._reader import Reader, Request
+from torchxb.ray._reader import Reader, Request, Select
 from torchxb.ray._registry import Registry, Status
+from torchxb.ray._rotation import Rotation
 from torchxb.ray._shard import Shard
-from torchxb.ray._writer import Rotation, Writer
 
 # Shards reserve no CPU, so they start even when the environments have taken them all.
 _ACTOR_DEFAULTS = {"num_cpus": 0, "scheduling_strategy": "SPREAD", "max_restarts": -1}
@@ -120,10 +122,11 @@ class ShardedBuffer:
         self._reader = None
         self._writer: Writer | None = None
         self._writing = threading.Lock()
+        self._name, self._serial = uuid.uuid4().bytes, 0  # These two identify each write.
         self._rotation = Rotation(capacities, streams)
 
     def _start_shards(self, actor_options: Mapping[str, Any], directory: Directory) -> None:
-        pool, options = self._pool, self._host_options()
+        pool, options = self._pool, host_options(self._options)
         options["directory"] = directory
         if self._options.max_bytes:
             options["max_bytes"] = max(1, self._options.max_bytes // self.shards)
@@ -178,33 +181,33 @@ class ShardedBuffer:
         :raises TypeError: If a value is masked, or not made of plain numbers. Nothing is stored
         :raises ValueError: If the batch does not fit the fields, or `stream` does not fit the
             batch or `range(streams)`. Nothing is stored
-        :raises MemoryError: If a shard would pass its part of `max_bytes`. If other shards have taken
-            the first items of the batch by then, those stay, and the message says how many
+        :raises MemoryError: If a shard would pass its part of `max_bytes`. Any items of the batch
+            that were stored before stay, and the message says how many
         :raises RuntimeError: If the buffer is closed, or its shards cannot be reached
         """
+        batch = on_host(batch)
         with self._pool as pool, self._writing:
             schema = self._known_schema() or self._propose_schema(batch, stream)
-            values = schema.flatten(batch, True)
-            if self._writer is None:
-                self._writer = Writer(schema, Options(**self._host_options()), self._streams)
-            if stream is None:
-                streams = self._writer.turns(len(values[0]))
-            else:
-                streams = stream_numbers(stream, len(values[0]), self._streams)
-            total = len(streams)
-            while len(streams):
-                shard, count = self._rotation.next_run(pool.wait_for_live(), len(streams))
-                write = self._writer.encode([value[:count] for value in values], streams[:count])
+            if schema is None:
+                return
+            writer = self._writer = self._writer or Writer(schema, self._options, self._streams)
+            values, done = schema.flatten(batch, True), 0
+            streams = writer.streams_of(len(values[0]), stream)
+            while done < len(streams):
+                shard, count = self._rotation.next_run(pool.wait_for_live(), len(streams) - done)
+                run, self._serial = slice(done, done + count), self._serial + 1
+                encoded = writer.encode([value[run] for value in values], streams[run])
                 try:
-                    pool.result(pool.call(shard, "store", *write), is_write=True)
+                    call = pool.call(shard, "store", self._name, self._serial, encoded)
+                    pool.result(call, is_write=True)
                 except ShardDownError:
                     continue
                 except MemoryError as error:
-                    stored = f"Of this batch, the first {total - len(streams)} items were stored"
+                    stored = f"Of this batch, the first {done} items were stored"
                     raise MemoryError(f"{str(error).rstrip('.')}. {stored}") from None
                 self._rotation.taken += count
-                self._writer.written += count
-                values, streams = [value[count:] for value in values], streams[count:]
+                writer.written += count
+                done += count
 
     def sample(self, n: int, fields: Fields = None) -> Any:
         """Draws items uniformly from all the shards, with replacement.
@@ -235,7 +238,7 @@ class ShardedBuffer:
         n, prefetch = whole_number("n", n, 1), whole_number("prefetch", prefetch, 0)
         return self._batches(n, prefetch, cache(partial(self._select, fields)))
 
-    def _batches(self, n: int, prefetch: int, select: Callable[[], Selection]) -> Iterator[Any]:
+    def _batches(self, n: int, prefetch: int, select: Select) -> Iterator[Any]:
         reader, requests = self._reading(), deque[Request]()
         while True:
             with self._pool:
@@ -343,11 +346,6 @@ class ShardedBuffer:
         self._random.diverge()
         self._rotation.start_anywhere(np.random.PCG64())
 
-    def _host_options(self) -> OptionValues:
-        """The options for writers and shards, which decode nothing and so need no device."""
-        backend = self._options.backend if self._options.backend in ("native", "numpy") else "auto"
-        return {"codec": self._options.codec, "backend": backend}
-
     def _reading(self) -> Reader:
         if self._reader is None:
             self._reader = Reader(self._pool, self._capacities, Store(self._options, self._device))
@@ -357,16 +355,15 @@ class ShardedBuffer:
         self._schema = self._schema or self._pool.registry.schema()
         return self._schema
 
-    def _propose_schema(self, batch: Any, stream: Any) -> Schema:
+    def _propose_schema(self, batch: Any, stream: Any) -> Schema | None:
         """Fixes the fields for all handles, once this batch is known to be storable."""
-        schema = Schema.infer(batch, True, self._options)
-        count = len(schema.flatten(batch, True)[0])
-        stream_numbers(0 if stream is None else stream, count, self._streams)
-        schema.new_columns(Store(Options(**self._host_options()), torch.device("cpu")), 1, 1)
-        self._schema = self._pool.registry.propose_schema(schema)
+        if first := as_batch(None, batch, True, self._options):
+            schema, values = first
+            Writer(schema, self._options, self._streams).streams_of(len(values[0]), stream)
+            self._schema = self._pool.registry.propose_schema(schema)
         return self._schema
 
-    def _select(self, fields: Fields) -> Selection:
+    def _select(self, fields: Fields) -> tuple[Schema, list[int]]:
         schema = self._known_schema()
         assert schema is not None, "a writer posts the schema before it sends items"
-        return schema.select(fields)
+        return schema, schema.select(fields).columns

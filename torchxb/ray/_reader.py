@@ -1,7 +1,7 @@
 """The reading end of a handle: draws items, asks their shards for them, and decodes them here."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -9,11 +9,14 @@ import torch
 from torchxb._core.array import CompressedArray, reader_of
 from torchxb._core.stats import FieldStats, Stats
 from torchxb._delivery.packed import unpack
+from torchxb._sharing.decoder import decoded
 from torchxb._store.store import Store
-from torchxb._table.fields import Selection
 from torchxb._table.schema import Schema
 from torchxb.ray._pool import Call, ShardPool
 from torchxb_kernels.interface import Refs
+
+# Gives the buffer's fields, and the columns that were asked for.
+Select: TypeAlias = Callable[[], tuple[Schema, list[int]]]
 
 
 class Request(NamedTuple):
@@ -22,7 +25,8 @@ class Request(NamedTuple):
     calls: list[Call]
     sources: list[int]  # the shards that were asked for items
     order: Refs  # the index that puts the replies' items, once joined, in the order of the draws
-    chosen: Selection
+    schema: Schema
+    columns: list[int]
 
 
 class Reader:
@@ -34,13 +38,10 @@ class Reader:
         """Learns the shards' sizes. A full one stays full until it dies, so it is not asked."""
         self._pool.ask("ping", filter(self._is_growing, self._pool.wait_for_live()))
 
-    def request(
-        self, n: int, generator: np.random.BitGenerator, select: Callable[[], Selection]
-    ) -> Request:
+    def request(self, n: int, generator: np.random.BitGenerator, select: Select) -> Request:
         """Draws uniformly by the shards' last known sizes, and does not wait for the replies.
 
-        `select` gives the chosen fields. It is called only if there are items, since until then the
-        buffer has no fields.
+        `select` is called only if there are items, since until then the buffer has no fields.
         """
         pool = self._pool
         live = pool.wait_for_live()
@@ -49,19 +50,19 @@ class Reader:
         if not starts[-1]:
             but = "" if len(live) == len(self._capacities) else ", but for shards that are down"
             raise ValueError(f"the buffer is empty{but}: extend() first")
-        chosen = select()
+        schema, columns = select()
         draws = self._store.draw(generator, int(starts[-1]), n)
         # Sorting groups the draws by shard, and lets neighbours share a key frame in the reply.
         # The rows travel as bytes, which Ray need not pickle.
         ascending = np.argsort(draws)
         parts = np.split(draws[ascending], np.searchsorted(draws[ascending], starts[1:-1]))
         calls = [
-            pool.call(shard, "pack", status.incarnation, (part - start).tobytes(), chosen.columns)
+            pool.call(shard, "pack", status.incarnation, (part - start).tobytes(), columns)
             for shard, status, part, start in zip(live, statuses, parts, starts, strict=False)
             if len(part) or self._is_growing(shard)
         ]
         sources = [shard for shard, part in zip(live, parts, strict=True) if len(part)]
-        return Request(calls, sources, np.argsort(ascending), chosen)
+        return Request(calls, sources, np.argsort(ascending), schema, columns)
 
     def receive(self, request: Request, device: torch.device) -> Any:
         """The batch, or None if a shard died and the draw must be made again."""
@@ -69,9 +70,12 @@ class Reader:
         packs = [packed for shard in request.sources if (packed := replies.get(shard))]
         if len(packs) < len(request.sources):
             return None
-        with self._store.lock:
-            tensors = self._store.tensors(unpack(packs, self._store.kernels, request.order), device)
-        return request.chosen.nest(request.chosen.typed(tensors))
+        batch: list[Any] = unpack(packs, self._store.kernels, request.order)
+        for at, c in enumerate(request.columns):
+            # A field that has widened in one shard has widened in the buffer.
+            if any(status.widened >> c & 1 for status in self._pool.statuses):
+                batch[at] = batch[at].astype(np.float64)
+        return decoded(self._store, device, request.schema, request.columns, batch)[0]
 
     def stats(self, schema: Schema | None, device: torch.device) -> Stats:
         parts = [s for s in self._pool.ask("stats", self._pool.live()).values() if s.items]

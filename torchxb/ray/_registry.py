@@ -23,6 +23,7 @@ class Status(NamedTuple):
     items: int = 0
     unsaved: int = 0  # how many of those items are in no save
     restore_error: str = ""  # why this incarnation did not start from the last save
+    widened: int = 0  # a bit for each column that began as integers, and now holds floats
 
 
 class Registry:

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections import OrderedDict
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from torchxb._core.stats import Stats
 from torchxb._delivery.packed import Arena, Packed, pack
 from torchxb._io.atomic import flush_file
 from torchxb._store.store import Store
+from torchxb._table.schema import Schema
 from torchxb._table.table import Table
 from torchxb._tensor.ring import Ring
 from torchxb.ray import _folder
@@ -64,18 +66,14 @@ class Shard:
     def ping(self) -> tuple[Status, None]:
         return self._status, None
 
-    def store(
-        self, writer: bytes, serial: int, count: int, values: list[Any]
-    ) -> tuple[Status, None]:
+    def store(self, writer: bytes, serial: int, values: list[Any]) -> tuple[Status, None]:
         """Stores what `Writer.encode` made, or raises and changes nothing.
 
         A writer's serial numbers rise, so a write that is sent again is recognised and skipped.
         """
         if serial <= self._serials.get(writer, 0):
             return self._status, None
-        schema = self._ring.table.schema or self._registry.schema()
-        assert schema is not None, "a writer posts the schema before it sends items"
-        self._ring.receive(schema, values, count)
+        self._ring.receive(self._first_schema, values, len(values[0]))
         self._serials[writer] = serial
         self._serials.move_to_end(writer)
         if len(self._serials) > _WRITERS_REMEMBERED:
@@ -114,9 +112,11 @@ class Shard:
         save = self._registry.last_save()
         path = save and _folder.shard_file(Path(save[0]), save[1], self._number)
         if path:
-            ring, schema = Ring.load(path, _CPU)[0], self._registry.schema()
+            ring = Ring.load(path, _CPU)[0]
             table = ring.table
-            is_alike = table.schema is None or (schema and table.schema.leaves == schema.leaves)
+            is_alike = table.schema is None or (
+                table.schema.leaves == self._first_schema.widened(self._widened(table)).leaves
+            )
             if table.capacity != self._ring.table.capacity or table.streams < 2 or not is_alike:
                 raise FormatError(f"{path} is not a shard of this buffer")
             if directory := self._ring.table.store.options.directory:
@@ -124,10 +124,26 @@ class Shard:
             self._ring, self._saved = ring, ring.inserted
         return self._note_change(), None
 
+    @cached_property
+    def _first_schema(self) -> Schema:
+        """The buffer's fields as the first write fixed them, before any of them widened."""
+        schema = self._registry.schema()
+        if schema is None:
+            raise FormatError("a shard has items, and its buffer has no fields")
+        return schema
+
+    def _widened(self, table: Table) -> list[int]:
+        if table.schema is None:
+            return []
+        return [c for c in self._first_schema.widening if c not in table.schema.widening]
+
     def _note_change(self) -> Status:
         items, status = len(self._ring), self._status
         unsaved = min(items, self._ring.inserted - self._saved)
-        self._status = status._replace(changes=status.changes + 1, items=items, unsaved=unsaved)
+        widened = sum(1 << c for c in self._widened(self._ring.table))
+        self._status = status._replace(
+            changes=status.changes + 1, items=items, unsaved=unsaved, widened=widened
+        )
         self._changed.set()
         return self._status
 

@@ -1,17 +1,8 @@
-"""The writing end of a handle: encodes items, and says which shard they go to."""
+"""Says which shard a handle's next items go to."""
 
-import uuid
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-import torch
-
-from torchxb._core.options import Options
-from torchxb._store.store import Store
-from torchxb._store.transfer import Sender
-from torchxb._table.schema import Schema
-from torchxb_kernels.interface import Array, Refs
 
 # Each move to another shard stores a key frame and a stack again for each stream. With turns of
 # this many steps, that adds about 3% to the memory.
@@ -46,23 +37,3 @@ class Rotation:
             if shard in live and self.taken < length:
                 return shard, min(waiting, length - self.taken)
             self.turn, self.taken = self.turn + 1, 0
-
-
-class Writer:
-    """Encodes one handle's items."""
-
-    def __init__(self, schema: Schema, options: Options, streams: int) -> None:
-        self.written = 0  # how many items the shards have taken
-        self._name, self._serial = uuid.uuid4().bytes, 0  # These two identify each write.
-        self._streams = streams
-        self._sender = Sender(schema.new_columns(Store(options, torch.device("cpu")), 1, streams))
-
-    def turns(self, count: int) -> Refs:
-        """The streams of the next items, if they take turns."""
-        return (self.written + np.arange(count, dtype=np.int64)) % self._streams
-
-    def encode(self, values: list[Array], streams: Refs) -> tuple[bytes, int, int, list[Any]]:
-        """Turns an array for each column into the arguments of `Shard.store`."""
-        encoded = self._sender.encode(values, streams)
-        self._serial += 1
-        return self._name, self._serial, len(streams), encoded

@@ -1,0 +1,1 @@
+"""What lets other processes use a buffer that one process holds."""
