@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from items import assert_same_items, pick, steps
 from torchxb import TensorBuffer
 from torchxb._core import codecs as _codecs
-from torchxb._sampling import windows as _sequences
+from torchxb._sampling import steps as _sequences
 from torchxb_kernels.format import Kind
 
 # These tests cut items that do take turns into batches of any size.

@@ -12,7 +12,7 @@ from stream_model import StreamModel
 from torchxb import FormatError, TensorBuffer
 from torchxb._sampling import offsets as _offsets
 from torchxb._sampling import streams as _streams
-from torchxb._sampling import windows as _windows
+from torchxb._sampling import steps as _windows
 
 OFFSETS = [-9, -2, -1, 0, 1, 3, 11]
 

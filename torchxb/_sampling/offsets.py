@@ -7,7 +7,7 @@ import numpy as np
 
 from torchxb._core.values import as_array
 from torchxb._sampling.streams import Order
-from torchxb._sampling.windows import is_end
+from torchxb._sampling.steps import is_end
 from torchxb._table.fields import Fields, name_of
 from torchxb._table.table import Table
 from torchxb_kernels.interface import Refs

@@ -18,7 +18,7 @@ from torchxb._io.archive import refusing_damage
 from torchxb._io.atomic import FilePath
 from torchxb._sampling.randomness import RandomSource
 from torchxb._sampling.streams import Order, StreamIndex, Turns, stream_numbers, wrapped_range
-from torchxb._sampling.windows import Windows
+from torchxb._sampling.steps import Windows
 from torchxb._table.schema import Schema
 from torchxb._table.table import MOST_ITEMS, Table
 from torchxb._tensor import hints
