@@ -9,11 +9,10 @@ from hypothesis import strategies as st
 from items import assert_same_items, pick, steps
 from torchxb import TensorBuffer
 from torchxb._core import codecs as _codecs
-from torchxb._sampling import steps as _sequences
+from torchxb._sampling import sequences as _sequences
+from torchxb._sampling import steps as _steps
+from torchxb._sampling.episodes import EpisodeIndex
 from torchxb_kernels.format import Kind
-
-# These tests cut items that do take turns into batches of any size.
-ignore_ragged = pytest.mark.filterwarnings("ignore:These sequences may mix environments")
 
 
 def valid_starts(done, live, streams, length):
@@ -40,7 +39,6 @@ def test_windows_hold_consecutive_items_of_one_stream(backend):
     assert buffer.sample_sequences(0, 4)["obs"].shape == (0, 4, 4, 20, 20)
 
 
-@ignore_ragged
 @pytest.mark.parametrize("rounds", [(2, 8), ()], ids=["drawn again", "listed"])
 @given(
     capacity=st.integers(1, 30),
@@ -52,7 +50,7 @@ def test_every_valid_start_comes_up_and_no_other(rounds, capacity, streams, leng
     buffer, done = TensorBuffer(capacity, streams=streams, seed=0), []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_sequences, "_DRAWS_A_WINDOW", rounds)
-        patch.setattr(_sequences, "_SCAN_ITEMS", 7)
+        patch.setattr(_steps, "SCAN_ITEMS", 7)
         for part in parts:
             done += part
             buffer.extend(flagged(done, len(done) - len(part)))
@@ -84,13 +82,13 @@ def test_a_call_does_not_look_at_the_whole_buffer(episode, monkeypatch):
     buffer, looked_at = TensorBuffer(len(done), seed=0), []
     buffer.extend(flagged(done))
     buffer.sample_sequences(4, 8)
-    is_end = _sequences.is_end
+    is_end = EpisodeIndex.is_end
 
-    def counting(rows, boundaries):
+    def counting(self, rule, rows, following):
         looked_at.append(rows.size)
-        return is_end(rows, boundaries)
+        return is_end(self, rule, rows, following)
 
-    monkeypatch.setattr(_sequences, "is_end", counting)
+    monkeypatch.setattr(EpisodeIndex, "is_end", counting)
     buffer.add({"id": 0, "done": False})
     buffer.sample_sequences(4, 8)
     assert 0 < sum(looked_at) < 1000
@@ -139,18 +137,18 @@ def test_many_lengths_in_turn_do_not_look_at_the_whole_buffer(lengths, monkeypat
     buffer.extend(flagged(done))
     for length in range(2000, 2000 - lengths, -1):
         buffer.sample_sequences(2, length)
-    is_end, wrapped_range = _sequences.is_end, _sequences.wrapped_range
+    is_end, wrapped_range = EpisodeIndex.is_end, _steps.wrapped_range
 
-    def counting_ends(rows, boundaries):
+    def counting_ends(self, rule, rows, following):
         looked_at.append(rows.size)
-        return is_end(rows, boundaries)
+        return is_end(self, rule, rows, following)
 
     def counting_rows(first, end, size):
         looked_at.append(end - first)
         return wrapped_range(first, end, size)
 
-    monkeypatch.setattr(_sequences, "is_end", counting_ends)
-    monkeypatch.setattr(_sequences, "wrapped_range", counting_rows)
+    monkeypatch.setattr(EpisodeIndex, "is_end", counting_ends)
+    monkeypatch.setattr(_steps, "wrapped_range", counting_rows)
     for length in range(2000, 2000 - lengths, -1):
         looked_at.clear()
         buffer.add({"id": 0, "done": True})
@@ -158,14 +156,13 @@ def test_many_lengths_in_turn_do_not_look_at_the_whole_buffer(lengths, monkeypat
         assert sum(looked_at) < 1000
 
 
-@ignore_ragged
 @pytest.mark.parametrize("block", [1, 4, 128])
 @pytest.mark.parametrize("streams", [1, 3])
 def test_the_index_finds_the_nth_valid_start_through_wraps_and_gaps(block, streams, monkeypatch):
     monkeypatch.setattr(_sequences, "_DRAWS_A_WINDOW", ())
-    monkeypatch.setattr(_sequences, "_BLOCK_ITEMS", block)
-    monkeypatch.setattr(_sequences, "_SCAN_ITEMS", 50)
-    monkeypatch.setattr(_sequences, "_LENGTHS_KEPT", 3)
+    monkeypatch.setattr(_steps, "_BLOCK_ITEMS", block)
+    monkeypatch.setattr(_steps, "SCAN_ITEMS", 50)
+    monkeypatch.setattr(_steps, "_LENGTHS_KEPT", 3)
     rng, buffer, done = np.random.default_rng(0), TensorBuffer(255, streams=streams), []
     for added in [100, *rng.choice([1, 2, 9, 70, 600], 60)]:
         done += list(rng.random(added) < rng.choice([0, 0.1, 0.2]))

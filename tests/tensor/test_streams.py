@@ -8,40 +8,15 @@ import torch
 
 from frequencies import assert_drawn_in_proportion
 from items import assert_same_items, pick, steps
-from stream_model import StreamModel
+from stream_model import StreamModel, assert_like_model, use_small_parts
 from torchxb import FormatError, TensorBuffer
-from torchxb._sampling import offsets as _offsets
 from torchxb._sampling import streams as _streams
-from torchxb._sampling import steps as _windows
-
-OFFSETS = [-9, -2, -1, 0, 1, 3, 11]
 
 
-def assert_like_model(buffer, model, length, boundary):
-    assert buffer.ids == model.ids
-    if not model.ids:
-        return
-    batch, is_pad = buffer.get_around(buffer.ids, {"id": OFFSETS}, boundary)
-    assert (batch["id"].tolist(), is_pad["id"].tolist()) == model.around(OFFSETS, boundary)
-    if expected := model.windows(length, boundary):
-        batch, ids = buffer.sample_sequences(25 * len(expected), length, boundary, return_ids=True)
-        assert np.unique(ids, axis=0).tolist() == expected
-        assert torch.equal(batch["id"], ids)
-    else:
-        with pytest.raises(ValueError, match=f"no sequence of {length} fits"):
-            buffer.sample_sequences(1, length, boundary)
-
-
-@pytest.mark.filterwarnings("ignore:These sequences may mix environments")
 @pytest.mark.parametrize("seed", range(24))
 def test_any_history_agrees_with_a_plain_model(seed, monkeypatch, tmp_path):
     rng = np.random.default_rng(seed)
-    monkeypatch.setattr(_windows, "_DRAWS_A_WINDOW", [(), (2, 8)][seed % 3 == 0])
-    monkeypatch.setattr(_windows, "_DRAWS_FROM_THE_INDEX", [(), (1, 8)][seed % 4 > 0])
-    for module, name in (_windows, "_SCAN_ITEMS"), (_streams, "_ITEMS_A_STEP"):
-        monkeypatch.setattr(module, name, 13)
-    monkeypatch.setattr(_windows, "_BLOCK_ITEMS", 4)
-    monkeypatch.setattr(_offsets, "_STEPS_A_LOOK", 4)
+    use_small_parts(monkeypatch, seed)
     capacity, streams = int(rng.choice([1, 7, 40, 90])), int(rng.choice([1, 2, 3, 5, 300]))
     buffer, model = TensorBuffer(capacity, streams=streams, seed=0), StreamModel(capacity, streams)
     for step in range(50):
@@ -59,6 +34,7 @@ def test_any_history_agrees_with_a_plain_model(seed, monkeypatch, tmp_path):
             case 1:
                 buffer.save(tmp_path / "saved")
                 buffer = TensorBuffer.load(tmp_path / "saved")
+                model.end_episodes()
             case 2:
                 buffer.clear()
                 model.clear()
@@ -101,6 +77,16 @@ def test_a_draw_sorts_only_the_items_that_are_new(monkeypatch):
         buffer.extend({"done": np.zeros(500, bool)}, 5)
         buffer.sample_sequences(4, 8)
     assert sum(looked_at) == 15_000
+
+
+def test_streams_at_an_even_pace_never_move_or_rebuild_the_index(monkeypatch):
+    buffer, rng = TensorBuffer(4000, streams=4, seed=0), np.random.default_rng(0)
+    for lap in range(100):
+        buffer.extend({"done": np.zeros(400, bool)}, rng.integers(0, 4, 400))
+        buffer.sample_sequences(4, 8)
+        for name in ("_move", "_rebuild") if not lap else ():
+            monkeypatch.delattr(_streams.StreamIndex, name)
+    assert len(buffer.episodes()) == 4
 
 
 def test_an_interrupted_index_is_rebuilt(monkeypatch):
@@ -188,7 +174,6 @@ def test_a_write_that_is_refused_names_no_stream():
         {"named_streams": np.zeros(3, np.uint8)},
         {"named_streams": np.zeros(2)},
         {"origin": -1},
-        {"ragged_at": "3"},
     ],
 )
 def test_damaged_streams_are_refused(damage):

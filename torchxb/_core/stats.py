@@ -13,7 +13,7 @@ class FieldStats:
 
     >>> import numpy as np, torchxb
     >>> buffer = torchxb.TensorBuffer(100, codec="zstd/3", backend="numpy")
-    >>> buffer.add({"obs": np.tri(84)})
+    >>> _ = buffer.add({"obs": np.tri(84)})
     >>> buffer.stats().fields["obs"]
     FieldStats(codec='zstd/3', backend='numpy')
     """
@@ -39,7 +39,7 @@ class Stats:
 
     >>> import numpy as np, torchxb
     >>> buffer = torchxb.TensorBuffer(1000)
-    >>> buffer.extend(np.ones((100, 84, 84), np.uint8))
+    >>> _ = buffer.extend(np.ones((100, 84, 84), np.uint8))
     >>> stats = buffer.stats()
     >>> stats.items, stats.raw_bytes, stats.ratio > 10
     (100, 705600, True)

@@ -1,129 +1,94 @@
-"""Draws windows of consecutive items of one stream, uniformly among those within an episode.
+"""An index of each item's step: how many items of its episode came before it.
 
-Usually most windows are valid, and drawing again after a miss costs nothing that grows with the
-buffer. Where valid ones are rare, they are picked from an index of the episodes instead, which all
-lengths share. The index takes in only the items that were added or changed since it was last used.
+A window of `length` can end at an item whose step is at least `length - 1`, unless its first item
+has been overwritten since. To find the n-th such item quickly, each length has running totals of
+them over blocks of consecutive positions. All lengths share the steps.
 """
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from torchxb._core.lock import commit
 from torchxb._sampling.streams import Order, wrapped_range
 from torchxb_kernels.interface import Array, Refs
 
-# For each field that marks an episode's last item, what reads it at given rows.
-Boundaries: TypeAlias = Mapping[str, Callable[[Refs], Array]]
+# Whether an episode ends between each of some rows and its successor.
+IsEnd: TypeAlias = Callable[[Refs, Refs], NDArray[np.bool_]]
 RandInt: TypeAlias = Callable[[int, int], Refs]  # draws so many numbers below a bound
 
-_DRAWS_A_WINDOW = (2, 8)  # in each round of drawing, before the index is used
-_SPARE_DRAWS = 8
-_DRAWS_FROM_THE_INDEX = (1, 8, 64)  # likewise, before the whole index is searched
-_SCAN_ITEMS = 1 << 18
+SCAN_ITEMS = 1 << 18  # Long work goes in parts of this size, to bound its temporary arrays.
+_DRAWS_FROM_THE_INDEX = (1, 8, 64)  # for each window in each round, before all of it is searched
 _BLOCK_ITEMS = 128  # Each length costs 8 bytes a block, and each window a look at one block.
 _LENGTHS_KEPT = 256
 
 
-def is_end(rows: Refs, boundaries: Boundaries) -> NDArray[np.bool_]:
-    """Whether each item is the last of its episode."""
-    ends = np.zeros(rows.shape, np.bool_)
-    for flags_at in boundaries.values():
-        ends |= flags_at(rows) != 0
-    return ends
-
-
-class Windows:
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
-        self._indexes: dict[frozenset[str], _EpisodeIndex] = {}  # by the names of the boundaries
-
-    def draw(
-        self, count: int, length: int, order: Order, boundaries: Boundaries, randint: RandInt
-    ) -> Refs:
-        """Returns rows shaped (count, length). No boundary is set before a window's last item."""
-        stored = order.stored
-        starts = range(stored.start, stored.stop - (length - 1) * order.stride)
-        if not starts:
-            raise _too_long(length, order)
-        found = np.empty((0, length), np.int64)
-        if not boundaries or length == 1:
-            found = order.windows(starts.start + randint(len(starts), count), length)
-            if len(found) == count:
-                return found
-        for draws in _DRAWS_A_WINDOW:
-            tries = draws * (count - len(found)) + _SPARE_DRAWS
-            tried = order.windows(starts.start + randint(len(starts), tries), length)
-            is_cut = is_end(tried, boundaries)[:, :-1].any(axis=1)
-            found = np.concatenate([found, tried[~is_cut]])[:count]
-            if len(found) == count:
-                return found
-        names = frozenset(boundaries)
-        if names not in self._indexes:
-            self._indexes[names] = _EpisodeIndex(self._capacity)
-        index = self._indexes[names]
-        index.update(order, boundaries)
-        lasts = index.draw_lasts(count - len(found), length, order, randint)
-        if lasts is not None:
-            steps = np.arange(1 - length, 1, dtype=np.int64)
-            return np.concatenate([found, order.shift(lasts[:, None], steps)])
-        if _longest_stream(order) < length:
-            raise _too_long(length, order)
-        raise ValueError(
-            f"no sequence of {length} fits: {' or '.join(map(repr, boundaries))} ends every "
-            "stored episode sooner. Ask for shorter ones, or pass boundary=None to cross ends"
-        )
-
-    def invalidate(self, names: Collection[str], position: int) -> None:
-        """Forgets what followed from these fields, from the item at `position` on."""
-        for boundaries, index in self._indexes.items():
-            if not boundaries.isdisjoint(names):
-                index.rewind(position)
-
-
-def _longest_stream(order: Order) -> int:
-    return int(order.lengths().max())
-
-
-def _too_long(length: int, order: Order) -> ValueError:
-    return ValueError(
-        f"no sequence of {length} fits: the buffer holds {len(order.stored)} items in "
-        f"{len(order.lengths())} stream(s), so the longest has {_longest_stream(order)}"
-    )
-
-
-class _EpisodeIndex:
-    """Knows each item's step: how many items of its episode came before it.
-
-    A window of `length` can end at an item whose step is at least `length - 1`, unless its first
-    item has been overwritten since. To find the n-th such item quickly, each length has running
-    totals of them over blocks of consecutive positions.
-    """
+class Steps:
+    """The steps under one rule for where episodes end."""
 
     def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
         self._steps = np.zeros(capacity, np.min_scalar_type(capacity))  # by row
         self._scanned = 0  # the first position whose step is not known yet
         self._totals: dict[int, tuple[int, Refs]] = {}  # by length: a first block, and its totals
 
-    def update(self, order: Order, boundaries: Boundaries) -> None:
+    def __getitem__(self, rows: Refs) -> Refs:
+        """The step of each row. It may count items that have since been overwritten."""
+        return self._steps[rows].astype(np.int64)
+
+    def take_in(self, order: Order, is_end: IsEnd) -> None:
         """Counts the steps of the items that are new."""
         stored = order.stored
-        for first in range(max(self._scanned, stored.start), stored.stop, _SCAN_ITEMS):
-            end = min(first + _SCAN_ITEMS, stored.stop)
+        for first in range(max(self._scanned, stored.start), stored.stop, SCAN_ITEMS):
+            end = min(first + SCAN_ITEMS, stored.stop)
             rows = order.by_stream(first, end)
-            has_previous = order.count_before(rows) > 0
-            previous = order.shift(rows, -has_previous.astype(np.int64))
-            goes_on = has_previous & ~is_end(previous, boundaries)
-            # A run is items of one episode that are next to each other in `rows`.
-            at = np.arange(len(rows), dtype=np.int64)
-            run = np.maximum.accumulate(np.where(goes_on & (previous == np.roll(rows, 1)), 0, at))
-            carried = np.where(goes_on, self._steps[previous].astype(np.int64) + 1, 0)
-            self._steps[rows] = np.minimum(carried[run] + at - run, len(self._steps))
+            self._steps[rows] = self._count(rows, order, is_end)
             self._scanned = end
 
-    def rewind(self, position: int) -> None:
-        """Makes the next `update` count again from `position` on."""
+    def mend(self, rows: Refs, order: Order, is_end: IsEnd) -> None:
+        """Counts again from these rows, before which an end has come or gone, to the next end."""
+        if not len(rows):
+            return
+        lengths = 1 + self.reach(rows, order.count_after(rows), order)
+        first = int(order.positions_of(rows).min())
+        if lengths.sum() > min(self._scanned - first, SCAN_ITEMS):
+            self._rewind(first)
+            return
+        ahead = np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
+        rows = order.sorted(np.unique(order.shift(np.repeat(rows, lengths), ahead)))
+        old, new = self._steps[rows], self._count(rows, order, is_end)
+        blocks, mended = order.positions_of(rows) // _BLOCK_ITEMS, {}
+        for length, (block, totals) in self._totals.items():
+            gained = (new >= length - 1).astype(np.int64) - (old >= length - 1)
+            by_block = np.bincount(np.maximum(blocks - block + 1, 0), gained, len(totals))
+            mended[length] = block, totals + by_block[: len(totals)].astype(np.int64).cumsum()
+        commit([(self._steps, rows, new), (self, "_totals", mended)])
+
+    def reach(self, rows: Refs, most: Refs, order: Order) -> Refs:
+        """How many steps each row's episode goes on, up to `most`, which must be stored."""
+        # The item `n` steps on is in the same episode if its own step is at least `n`.
+        reach = np.zeros(len(rows), np.int64)
+        for bit in reversed(range(int(most.max(initial=0)).bit_length())):
+            tried = np.minimum(reach + (1 << bit), most)
+            reach = np.where(self[order.shift(rows, tried)] >= tried, tried, reach)
+        return reach
+
+    def _count(self, rows: Refs, order: Order, is_end: IsEnd) -> Array:
+        """The steps of `rows`, which have each stream's together and in order."""
+        has_previous = order.count_before(rows) > 0
+        previous = order.shift(rows, -has_previous.astype(np.int64))
+        goes_on = has_previous & ~is_end(previous, rows)
+        # A run is items of one episode that are next to each other in `rows`.
+        at = np.arange(len(rows), dtype=np.int64)
+        run = np.maximum.accumulate(np.where(goes_on & (previous == rows[at - 1]), 0, at))
+        carried = np.where(goes_on, self[previous] + 1, 0)
+        steps: Array = np.minimum(carried[run] + at - run, self.capacity)
+        return steps.astype(self._steps.dtype)
+
+    def _rewind(self, position: int) -> None:
+        """Makes the next `take_in` count again from `position` on."""
         block = position // _BLOCK_ITEMS
         self._totals = {
             length: (first, totals[: block - first + 1])
@@ -179,7 +144,7 @@ class _EpisodeIndex:
         """How many windows end before each block from `first` to `last`, from any origin."""
         known_from, totals = self._totals.pop(length, (first, np.zeros(1, np.int64)))
         totals = totals[min(first - known_from, len(totals) - 1) :]
-        step = max(1, _SCAN_ITEMS // _BLOCK_ITEMS)
+        step = max(1, SCAN_ITEMS // _BLOCK_ITEMS)
         parts = [totals]
         for block in range(first + len(totals) - 1, last, step):
             start, end = block * _BLOCK_ITEMS, min(block + step, last) * _BLOCK_ITEMS

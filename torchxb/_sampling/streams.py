@@ -11,7 +11,7 @@ import numpy as np
 from torchxb._core.values import as_array
 from torchxb_kernels.interface import Array, Refs
 
-_PLACES_AN_ITEM = 3  # enough for every segment to move once between two rebuilds
+_PLACES_AN_ITEM = 4  # Segments take up to 2.75, and the rest is room for them to move.
 _SPARE_PLACES = 4  # in each segment
 _ITEMS_A_STEP = 1 << 18  # Long work goes in steps, to bound its temporary arrays.
 
@@ -43,7 +43,15 @@ def wrapped_range(first: int, end: int, size: int) -> Refs | slice:
     return np.arange(first, end, dtype=np.int64) % size
 
 
-class Turns:
+class _Order:
+    stored: range  # the positions of the stored items
+    _capacity: int
+
+    def positions_of(self, rows: Refs) -> Refs:
+        return (rows - self.stored.start) % self._capacity + self.stored.start
+
+
+class Turns(_Order):
     """The order of streams that take turns, where an item's successor is `stride` positions on."""
 
     def __init__(self, capacity: int, streams: int, stored: range) -> None:
@@ -80,28 +88,34 @@ class Turns:
         rows: Refs = positions[positions < end] % self._capacity
         return rows
 
+    def sorted(self, rows: Refs) -> Refs:
+        """These rows, with each stream's together and in order."""
+        positions = self.positions_of(rows)
+        return rows[np.lexsort((positions, positions % self.stride))]
 
-class StreamIndex:
+
+class StreamIndex(_Order):
     """The order of named streams, with the same methods as `Turns`.
 
     One array lists the rows stream by stream, so that any step along a stream is an addition. Each
-    stream has a segment of it, with room to grow. A segment that is full moves to the end of the
-    array, and once that is full too, the index is rebuilt. Writes do no work for the index: it
-    takes in the new items when it is next used.
+    stream has a segment of it, which it uses as a ring, and which is larger than its even share of
+    the items. So streams that keep about the same pace never need more. A segment that does fill
+    up moves to the end of the array, and once that is full too, the index is rebuilt. Writes do no
+    work for the index: it takes in the new items when it is next used.
     """
 
     stride = 1  # the fewest positions from an item to its successor
 
     def __init__(self, capacity: int, streams: int) -> None:
         self.stored = range(0)
-        self._capacity = capacity
+        self._capacity, self._least_size = capacity, 5 * capacity // (4 * streams)
         places = _PLACES_AN_ITEM * capacity + 2 * _SPARE_PLACES * min(streams, capacity)
         dtype = np.int32 if places < 1 << 30 else np.int64
-        self._rows: Array = np.zeros(places, dtype)  # by place
-        self._places: Array = np.zeros(capacity, dtype)  # by row
+        self._rows: Array = np.zeros(places, dtype)
+        self._slots: Array = np.zeros(capacity, dtype)  # by row: its place within its segment
         self._streams: Array = np.zeros(capacity, np.min_scalar_type(streams - 1))  # by row
-        # A stream's items are at the places from `first` to `end`, and may grow up to `limit`.
-        self._first, self._end, self._limit = np.zeros((3, streams), np.int64)
+        # By stream: its segment's start and size, its oldest item's slot, and how many it has.
+        self._start, self._size, self._oldest, self._count = np.zeros((4, streams), np.int64)
         self._used = 0  # the end of the last segment
 
     def catch_up(self, streams: Array, stored: range) -> None:
@@ -112,42 +126,44 @@ class StreamIndex:
         self.stored = stored
 
     def lengths(self) -> Refs:
-        lengths: Refs = self._end - self._first
-        return lengths
+        return np.asarray(self._count)
 
-    def count_before(self, rows: Refs) -> Refs:
-        counts: Refs = self._places[rows] - self._first[self._streams[rows]]
+    def count_before(self, rows: Refs | slice) -> Refs:
+        streams = self._streams[rows].astype(np.int64)
+        counts: Refs = (self._slots[rows] - self._oldest[streams]) % self._size[streams]
         return counts
 
     def count_after(self, rows: Refs) -> Refs:
-        counts: Refs = self._end[self._streams[rows]] - self._places[rows] - 1
+        counts: Refs = self._count.take(self._streams[rows]) - 1 - self.count_before(rows)
         return counts
 
     def shift(self, rows: Refs, steps: Refs | int) -> Refs:
-        places: Array = self._places[rows] + steps
-        return self._rows[places].astype(np.int64)
+        streams = self._streams[rows].astype(np.int64)
+        places: Array = self._start[streams] + (self._slots[rows] + steps) % self._size[streams]
+        return np.asarray(self._rows[places], np.int64)
 
     def windows(self, starts: Refs, length: int) -> Refs:
-        rows, size = starts % self._capacity, self._rows.itemsize
-        places = self._places.take(rows).astype(np.int64)
-        places = places[self._end.take(self._streams.take(rows)) - places >= length]
-        # This is `sliding_window_view`, whose checks would take longer than all the rest.
-        shape = len(self._rows) - length + 1, length
-        view: Array = np.ndarray(shape, self._rows.dtype, self._rows, strides=(size, size))
-        return view[places].astype(np.int64)
+        rows = starts % self._capacity
+        rows = rows[self.count_after(rows) >= length - 1]
+        return self.shift(rows[:, None], np.arange(length, dtype=np.int64))
 
     def by_stream(self, first: int, end: int) -> Refs:
         return self._sorted(self._streams, first, end)[0]
 
+    def sorted(self, rows: Refs) -> Refs:
+        return rows[np.lexsort((self.positions_of(rows), self._streams[rows]))]
+
+    def _segment_size(self, items: Any) -> Any:
+        return np.maximum(items + items // 2, self._least_size) + _SPARE_PLACES
+
     def _rebuild(self, streams: Array, stored: range) -> None:
-        counts = np.zeros_like(self._end)
+        counts = np.zeros_like(self._count)
         for row in range(0, len(stored), _ITEMS_A_STEP):
             part = streams[row : min(row + _ITEMS_A_STEP, len(stored))]
             counts += np.bincount(part, minlength=len(counts))
-        sizes = np.where(counts > 0, _segment_size(counts), 0)
-        self._limit = np.cumsum(sizes, dtype=np.int64)
-        self._first, self._end = self._limit - sizes, self._limit - sizes
-        self._used = int(self._limit[-1])
+        self._size = np.where(counts > 0, self._segment_size(counts), 0)
+        self._start, self._used = self._size.cumsum() - self._size, int(self._size.sum())
+        self._oldest[:] = self._count[:] = 0
         self._append_all(streams, stored)
 
     def _take_in(self, streams: Array, known: range, stored: range) -> bool:
@@ -155,9 +171,11 @@ class StreamIndex:
         if stored.start >= known.stop:
             return False
         if stored.start > known.start:
-            # Of several assignments to one stream the last counts, which is its newest item's.
             gone = wrapped_range(known.start, stored.start, self._capacity)
-            self._first[self._streams[gone]] = self._places[gone] + 1
+            numbers, dropped = self._streams[gone].astype(np.int64), self.count_before(gone) + 1
+            # Of several assignments to one stream the last counts, which is its newest item's.
+            self._oldest[numbers] = self._slots[gone] + 1
+            self._count[numbers] -= dropped
         return self._append_all(streams, range(known.stop, stored.stop))
 
     def _append_all(self, streams: Array, new: range) -> bool:
@@ -168,26 +186,27 @@ class StreamIndex:
         """Lists a range of positions after their streams' earlier items. False if out of room."""
         rows, numbers = self._sorted(streams, first, end)
         ranks = np.arange(len(rows), dtype=np.int64) - np.searchsorted(numbers, numbers)
-        places = self._end[numbers] + ranks
-        is_over = places >= self._limit[numbers]
+        ages = self._count[numbers] + ranks
+        is_over = ages >= self._size[numbers]
         if is_over.any():
-            last_ranks = dict(zip(numbers[is_over].tolist(), ranks[is_over].tolist(), strict=True))
-            if not all(self._move(stream, rank + 1) for stream, rank in last_ranks.items()):
+            last_ages = dict(zip(numbers[is_over].tolist(), ages[is_over].tolist(), strict=True))
+            if not all(self._move(stream, age + 1) for stream, age in last_ages.items()):
                 return False
-            places = self._end[numbers] + ranks
-        self._rows[places], self._places[rows], self._streams[rows] = rows, places, numbers
-        self._end[numbers] = places + 1
+        slots = (self._oldest[numbers] + ages) % self._size[numbers]
+        self._rows[self._start[numbers] + slots] = rows
+        self._slots[rows], self._streams[rows], self._count[numbers] = slots, numbers, ages + 1
         return True
 
-    def _move(self, stream: int, added: int) -> bool:
-        """Gives a stream a new segment, with room for `added` items and then some."""
-        rows, first = self._rows[self._first[stream] : self._end[stream]], self._used
-        end, limit = first + len(rows), first + _segment_size(len(rows) + added)
-        if limit > len(self._rows):
+    def _move(self, stream: int, items: int) -> bool:
+        """Gives a stream a new segment, with room for so many items and then some."""
+        start, size = self._used, int(self._segment_size(items))
+        if start + size > len(self._rows):
             return False
-        self._rows[first:end], self._places[rows] = rows, np.arange(first, end, dtype=np.int64)
-        self._first[stream], self._end[stream], self._limit[stream] = first, end, limit
-        self._used = limit
+        old, oldest = self._rows[self._start[stream] :][: self._size[stream]], self._oldest[stream]
+        rows = np.concatenate([old[oldest:], old[:oldest]])[: self._count[stream]]
+        self._rows[start : start + len(rows)], self._slots[rows] = rows, np.arange(len(rows))
+        self._start[stream], self._size[stream], self._oldest[stream] = start, size, 0
+        self._used = start + size
         return True
 
     def _sorted(self, streams: Array, first: int, end: int) -> tuple[Refs, Refs]:
@@ -198,7 +217,3 @@ class StreamIndex:
 
 
 Order: TypeAlias = Turns | StreamIndex
-
-
-def _segment_size(items: Any) -> Any:
-    return items + items // 2 + _SPARE_PLACES

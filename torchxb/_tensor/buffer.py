@@ -20,9 +20,11 @@ from torchxb._io import archive, snapshot
 from torchxb._io.archive import refusing_damage
 from torchxb._io.atomic import FilePath
 from torchxb._io.mapped import send_by_path
+from torchxb._sampling.episodes import NO_EPISODES, Episodes
 from torchxb._sampling.ids import as_ids, ids_by_age, require_issued, stored_ids
-from torchxb._sampling.offsets import Around
+from torchxb._sampling.offsets import Offsets
 from torchxb._sampling.randomness import RandomSource
+from torchxb._sampling.sequences import draw_windows
 from torchxb._store.store import Store, StoreOwner
 from torchxb._table.fields import Fields, Selection, name_of
 from torchxb._table.moments import mean_std
@@ -43,7 +45,9 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
     >>> buffer = TensorBuffer(1000, seed=0)
     >>> frames = torch.ones(11, 84, 84, dtype=torch.uint8).tril()
     >>> buffer.extend({"obs": frames[:-1], "next_obs": frames[1:], "reward": torch.zeros(10)})
+    range(0, 10)
     >>> buffer.add({"obs": frames[0], "next_obs": frames[1], "reward": 1.0})
+    10
     >>> len(buffer), buffer[-1]["reward"]
     (11, tensor(1.))
     >>> buffer.sample(32)["obs"].shape
@@ -126,11 +130,12 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         with self._store.lock:
             return self._ring.ids
 
-    def add(self, item: Any, stream: Any = None) -> None:
+    def add(self, item: Any, stream: Any = None) -> int:
         """Stores a copy of one item. If the item is refused, nothing has changed.
 
         :param item: A tensor, an array or a number, or a nested dict of them
         :param stream: The number of the stream that it continues. By default `id % streams`
+        :return: The item's id
         :raises TypeError: If a value is not made of plain numbers, or is a masked array
         :raises ValueError: If the keys, a shape or a value do not fit the fields, or `stream` is
             not in `range(streams)`
@@ -139,14 +144,15 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         """
         item = on_host(item)
         with self._store.lock:
-            self._ring.add(item, stream)
+            return self._ring.add(item, stream)
 
-    def extend(self, batch: Any, stream: Any = None) -> None:
+    def extend(self, batch: Any, stream: Any = None) -> range:
         """Stores copies of several items: all of them, or if one is refused, none.
 
         :param batch: Like an item, with a leading batch axis on every value
         :param stream: The number of the stream that all the items continue, or an array with one
             for each item, in any order. By default each item's is `id % streams`
+        :return: The items' ids
         :raises TypeError: If a value is not made of plain numbers, or is a masked array
         :raises ValueError: If the keys, a shape or a value do not fit the fields, or `stream` has
             the wrong length or a number that is not in `range(streams)`
@@ -155,7 +161,28 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         """
         batch = on_host(batch)
         with self._store.lock:
-            self._ring.extend(batch, stream)
+            return self._ring.extend(batch, stream)
+
+    def end_episodes(self, stream: Any = None) -> None:
+        """Makes the next item of some streams begin an episode, whatever their flags say.
+
+        :param stream: A stream's number, or several. By default all of them
+        :raises TypeError: If `stream` is not made of whole numbers
+        :raises ValueError: If a number is not in `range(streams)`
+        """
+        with self._store.lock:
+            self._ring.end_episodes(stream)
+
+    def episodes(self, boundary: Fields = "auto") -> Sequence[torch.Tensor]:
+        """Lists the episodes that are stored now, with those unfinished or partly overwritten.
+
+        :param boundary: As for `sample_sequences`
+        :return: For each episode, by its first id, its ids in order, in a tensor on the CPU
+        :raises ValueError: If `boundary` does not show where episodes end
+        """
+        ring = self._ring
+        with ring.lock:
+            return ring.episodes(boundary).listed(ring.origin) if len(ring) else NO_EPISODES
 
     def clear(self) -> None:
         """Drops every item. The fields and their scales stay, and ids do not start again."""
@@ -181,7 +208,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         self,
         n: int,
         length: int,
-        boundary: Fields = "done",
+        boundary: Fields = "auto",
         fields: Fields = None,
         return_ids: bool = False,
     ) -> Any:
@@ -189,56 +216,67 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
 
         :param n: How many windows to draw
         :param length: How many items each window has
-        :param boundary: The field, or fields, that mark an episode's last item. Only a window's
-            last item may have one set. With None, windows cross episodes
+        :param boundary: What ends an episode. `"auto"` goes by the usual flags, such as `done` and
+            `truncated`, and by a `next_` field that the following item does not continue. Or name
+            the field, or fields, that mark a last item. `end_episodes` counts either way. With
+            None, windows cross episodes
         :param fields: As for `sample`
         :param return_ids: Whether to return `(batch, ids)`, with ids shaped `(n, length)`
         :return: A batch nested like an item, of tensors shaped `(n, length, ...)` on `device`
-        :raises ValueError: If no window fits, there is no such field, or `boundary` is not a field
-            of one value an item
+        :raises ValueError: If no window fits, there is no such field, or `boundary` does not show
+            where episodes end
         """
         n, length, ring = whole_number("n", n, 0), whole_number("length", length, 1), self._ring
         with ring.lock:
             ring.require_items()
-            chosen, boundaries = ring.table.select(fields), ring.table.boundaries(boundary)
-            rows = ring.windows.draw(n, length, ring.order(), boundaries, ring.randint)
+            chosen = ring.table.select(fields)
+            rows = draw_windows(ring.episodes(boundary), n, length, ring.randint)
             return self._read(rows, chosen, return_ids)
 
-    def sample_around(self, n: int, offsets: Any, boundary: Fields = "done") -> tuple[Any, Any]:
+    def sample_around(self, n: int, offsets: Any, boundary: Fields = "auto") -> tuple[Any, Any]:
         """Draws anchors as `sample` does, and reads each field at its own offsets from them.
 
         :param n: How many anchors to draw
         :param offsets: For each field to return, steps along the anchor's stream, as in
             `{"obs": [-1, 0], "action": range(16), "task": 0}`. A list adds an axis after the
-            batch's, and a single offset does not
-        :param boundary: The field, or fields, that mark an episode's last item. With None,
-            offsets cross episodes
+            batch's, and a single offset does not. An array of shape `(n, k)` has a list for each
+            anchor
+        :param boundary: As for `sample_sequences`
         :return: `(batch, is_pad)`. An offset past the edge of the anchor's episode, or of what is
             stored, gives the item at that edge. `is_pad` has the batch's keys, and marks those
-        :raises TypeError: If an offset is not a whole number
-        :raises ValueError: If the buffer is empty, there is no such field, or `boundary` is not a
-            field of one value an item
+        :raises TypeError: If an offset is not a whole number, or an array of them has another shape
+        :raises ValueError: If the buffer is empty, there is no such field, or `boundary` does not
+            show where episodes end
         """
         n, ring = whole_number("n", n, 0), self._ring
         with ring.lock:
-            count, around = ring.require_items(), Around(ring.table, offsets, boundary)
-            return around.read(ring.order(), ring.randint(count, n))
+            count, checked = (
+                ring.require_items(),
+                Offsets(ring.table.require_schema(), offsets, (n,)),
+            )
+            return self._read_around(ring.episodes(boundary), ring.randint(count, n), checked)
 
-    def get_around(self, ids: Any, offsets: Any, boundary: Fields = "done") -> tuple[Any, Any]:
+    def get_around(self, ids: Any, offsets: Any, boundary: Fields = "auto") -> tuple[Any, Any]:
         """Like `sample_around`, for anchors of your choice, such as a `PrioritizedSampler`'s.
 
         :param ids: The anchors' ids, in any shape
         :param offsets: As for `sample_around`
-        :param boundary: As for `sample_around`
+        :param boundary: As for `sample_sequences`
         :return: `(batch, is_pad)`, whose leading axes are those of `ids`
         :raises IndexError: If an id is gone, or was never issued
         :raises TypeError: If an id or an offset is not a whole number
-        :raises ValueError: If there is no such field, or `boundary` is not one of one value an item
+        :raises ValueError: If there is no such field, or `boundary` does not show the episodes
         """
         ring = self._ring
         with ring.lock:
             rows = ring.rows_of(stored_ids(ids, ring.ids))
-            return Around(ring.table, offsets, boundary).read(ring.order(), rows)
+            checked = Offsets(ring.table.require_schema(), offsets, rows.shape)
+            return self._read_around(ring.episodes(boundary), rows, checked)
+
+    def _read_around(self, episodes: Episodes, anchors: Refs, offsets: Offsets) -> tuple[Any, Any]:
+        rows, is_pad = offsets.locate(episodes, anchors)
+        batch, masks = self._ring.table.gather(rows, offsets.chosen, is_pad)
+        return batch, offsets.chosen.nest(masks)
 
     def minibatches(
         self, n: int, *, drop_last: bool = False, fields: Fields = None, return_ids: bool = False
@@ -425,8 +463,8 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
 
         :param capacity: The new buffer's capacity
         :param streams: Its number of streams. If that differs, the old streams are laid end to end
-            and cut into the new ones
-        :param boundary: One field, to set wherever that cut takes an item's successor away
+            and cut into the new ones, and an episode ends wherever an item loses its successor
+        :param boundary: A flag to set at those items too
         :param device: Where the new buffer delivers batches
         :param seed: Its seed. With None, it goes on from the state of this buffer's generator
         :param options: Other keyword arguments for `TensorBuffer`, such as `codec` and `max_bytes`

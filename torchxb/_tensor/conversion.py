@@ -3,16 +3,19 @@
 import numpy as np
 
 from torchxb._core.chunks import in_chunks, regroup
+from torchxb._sampling.flags import flag_column
+from torchxb._sampling.marks import CUT
 from torchxb._tensor.ring import Ring
 
 
 def copy_newest(source: Ring, target: Ring, boundary: str | None) -> None:
-    """Fills an empty ring. Sets the `boundary` field of each item that loses its successor."""
+    """Fills an empty ring. An item that loses its successor gets an end, and `boundary` set."""
     table, schema, new_streams = source.table, source.table.schema, target.table.streams
+    target.episode_index.has_declared_ends = source.episode_index.has_declared_ends
     if schema is None:
         return
     if boundary is not None:
-        table.flags(boundary)  # A wrong name is refused before the long copy.
+        flag_column(schema, boundary)  # A wrong name is refused before the long copy.
     kept = source.positions[-target.table.capacity :]
     rows = np.arange(kept.start, kept.stop, dtype=np.int64) % table.capacity
     is_named, is_same = source.named_streams is not None, new_streams == table.streams
@@ -22,7 +25,6 @@ def copy_newest(source: Ring, target: Ring, boundary: str | None) -> None:
 
     if is_same:  # An unnamed item's stream is `id % streams`, which the new ids must preserve.
         target.origin = (source.origin + kept.start) % new_streams
-    target.stop_checking_streams()
     target.extend(table.read_stored(rows[:0]))  # This fixes the fields, even with no items.
     # The target pairs its fields afresh, so its columns may be in another order.
     column_of = target.table.require_schema().column_of
@@ -31,8 +33,10 @@ def copy_newest(source: Ring, target: Ring, boundary: str | None) -> None:
     for chunk in in_chunks(len(rows), item_bytes, "Converting"):
         stream = source.streams_of(rows[chunk]) if is_named and is_same else None
         target.extend(table.read_stored(rows[chunk]), stream)
-    target.ragged_at = len(rows) - 1 if source.ragged_at >= kept.start else -1
-    target.first_turn = source.first_turn if is_same else 0
+    marks = target.episode_index.marks(target.positions)
+    marks.copy_from(source.episode_index.marks(source.positions), rows)
+    marks.set(np.flatnonzero(is_cut), CUT)
     if boundary is not None:
         leaf = schema.leaves[schema.column_of(boundary)]
-        target.table.flags(boundary)[np.flatnonzero(is_cut)] = leaf.convert(np.ones(leaf.shape))
+        flags = target.table.columns[column_of(boundary)]
+        flags[np.flatnonzero(is_cut)] = leaf.convert(np.ones(leaf.shape))

@@ -26,7 +26,7 @@ class PrioritizedSampler:
     >>> import torch
     >>> from torchxb import PrioritizedSampler, TensorBuffer
     >>> buffer = TensorBuffer(100, seed=0)
-    >>> buffer.extend({"reward": torch.tensor([0.0, 0.0, 5.0])})
+    >>> _ = buffer.extend({"reward": torch.tensor([0.0, 0.0, 5.0])})
     >>> sampler = PrioritizedSampler(buffer)
     >>> batch, ids, weights = sampler.sample(32)
     >>> sampler.update(ids, batch["reward"].abs())

@@ -1,6 +1,5 @@
 """A ring of items on a table: the state of a TensorBuffer, and of each shard of a ShardedBuffer."""
 
-import math
 import os
 import threading
 from collections.abc import Mapping
@@ -12,23 +11,25 @@ import torch
 
 from torchxb._core.options import Options
 from torchxb._core.stats import Stats
-from torchxb._core.values import whole_number
+from torchxb._core.values import as_array, whole_number
 from torchxb._io import archive, snapshot
 from torchxb._io.archive import refusing_damage
 from torchxb._io.atomic import FilePath
+from torchxb._sampling.episodes import EpisodeIndex, Episodes
+from torchxb._sampling.marks import CUT, ENDED, LOADED
 from torchxb._sampling.randomness import RandomSource
+from torchxb._sampling.steps import SCAN_ITEMS
 from torchxb._sampling.streams import Order, StreamIndex, Turns, stream_numbers, wrapped_range
-from torchxb._sampling.steps import Windows
-from torchxb._table.schema import Schema
+from torchxb._table.fields import Fields
+from torchxb._table.schema import Schema, is_empty_list
 from torchxb._table.table import MOST_ITEMS, Table
-from torchxb._tensor import hints
 from torchxb_kernels.interface import Array, Assignment, Refs
 
 KIND = "TensorBuffer"  # what a file of a ring says that it holds
 
 
 class Ring:
-    """Adds a write cursor to a table, each item's stream, and the generator for samples.
+    """Adds a write cursor to a table, each item's stream and episode, and a random generator.
 
     An item's id is its insertion number, from 0. Its position is the same, but counts from the
     last `clear`, and the item at position `p` is in row `p % capacity`. Unless its stream was
@@ -41,13 +42,10 @@ class Ring:
         self.origin = 0  # the id of the item at position 0
         self.random = RandomSource(seed)
         self.named_streams: Array | None = None  # by row, once any item's stream has been named
-        self.ragged_at = -1  # the position of the last batch that looked out of turn
-        self.first_turn = 0  # `id % streams` just after the last named item or `clear`
-        self.windows = Windows(table.capacity)
+        self.episode_index = EpisodeIndex(table)
         self._stream_index: StreamIndex | None = None
-        self._has_warned = False  # of ragged turns
-        self._last_count = 0  # of the items in the last batch
-        self._next_check: float = hints.FIRST_CHECK
+        # The position of each stream's newest item or -1, among those below `_newest_among`.
+        self._newest, self._newest_among = np.full(table.streams, -1, np.int64), 0
         self._stream_numbers = np.arange(table.streams, dtype=np.int64)
 
     @property
@@ -89,76 +87,65 @@ class Ring:
     def order(self) -> Order:
         """How the stored items follow one another. It holds until the next write."""
         capacity, streams, stored = self.table.capacity, self.table.streams, self.positions
-        if self.ragged_at >= stored.start and not self._has_warned:
-            self._has_warned = True
-            hints.warn_of_ragged_turns(streams)
         if self.named_streams is None:
             return Turns(capacity, streams, stored)
         self._stream_index = self._stream_index or StreamIndex(capacity, streams)
         self._stream_index.catch_up(self.named_streams, stored)
         return self._stream_index
 
-    def add(self, item: Any, stream: Any = None) -> None:
+    def episodes(self, boundary: Fields) -> Episodes:
+        """Checks a `boundary=` argument. The result holds until the next write."""
+        return self.episode_index.within(boundary, self.order())
+
+    def add(self, item: Any, stream: Any = None) -> int:
+        """Stores one item, and returns its id."""
         table, at = self.table, self.inserted
         schema = table.schema or Schema.infer(item, False, table.store.options)
         values, row = schema.flatten(item, False), at % table.capacity
-        then: list[Assignment] = [(self, "inserted", at + 1)]
+        cursor_updates: list[Assignment] = [(self, "inserted", at + 1)]
         turn, named = (self.origin + at) % table.streams, self.named_streams
         if stream is None:
             streams = self._stream_numbers[turn : turn + 1]
         else:
             streams = stream_numbers(stream, 1, table.streams)
-            then.append((self, "first_turn", (turn + 1) % table.streams))
-            named = self._start_naming(then) if named is None else named
-        table.write(schema, values, row, streams, row < at, then, named)
-        if at + 1 >= self._next_check:
-            self._check_streams()
+            named = self._start_naming(cursor_updates) if named is None else named
+        table.write(schema, values, row, streams, row < at, cursor_updates, named)
+        return self.origin + at
 
-    def extend(self, batch: Any, stream: Any = None) -> None:
-        table, first, capacity = self.table, self.inserted, self.table.capacity
-        schema = table.schema or Schema.infer(batch, True, table.store.options)
+    def extend(self, batch: Any, stream: Any = None) -> range:
+        """Stores a batch of items, and returns their ids."""
+        if self.table.schema is None and is_empty_list(batch):
+            return self.ids
+        schema = self.table.schema or Schema.infer(batch, True, self.table.store.options)
         values = schema.flatten(batch, True)
-        count = len(values[0])
+        return self.receive(schema, values, len(values[0]), stream)
+
+    def receive(self, schema: Schema, values: list[Any], count: int, stream: Any = None) -> range:
+        """Like `extend`, given a value for each column. Another process may have encoded them."""
+        table, first, capacity = self.table, self.inserted, self.table.capacity
         end, turn = first + count, (self.origin + first) % table.streams
-        then: list[Assignment] = [(self, "inserted", end)]
+        cursor_updates: list[Assignment] = [(self, "inserted", end)]
         named = self.named_streams
         if stream is not None:
             streams = stream_numbers(stream, count, table.streams)
-            then.append((self, "first_turn", (turn + count) % table.streams))
-            named = self._start_naming(then) if named is None else named
+            named = self._start_naming(cursor_updates) if named is None else named
         elif turn + count <= table.streams:
             streams = self._stream_numbers[turn : turn + count]
         else:
             streams = np.arange(turn, turn + count, dtype=np.int64) % table.streams
-            # After named items, the caller may count turns from those, or by `id % streams`.
-            since_named = (turn - self.first_turn) % table.streams
-            if turn and self._is_ragged(since_named, count) and self._is_ragged(turn, count):
-                then.append((self, "ragged_at", end - 1))
         if count > capacity:  # The earlier items would be overwritten at once.
             first, streams = end - capacity, streams[-capacity:]
             values = [value[-capacity:] for value in values]
         rows = wrapped_range(first, end, capacity)
-        table.write(schema, values, rows, streams, end > capacity, then, named)
-        self._last_count = count
-        if end >= self._next_check:
-            self._check_streams()
+        table.write(schema, values, rows, streams, end > capacity, cursor_updates, named)
+        return range(self.origin + end - count, self.origin + end)
 
-    def _is_ragged(self, turn: int, count: int) -> bool:
-        """Whether a batch that begins `turn` items into a turn suggests that rows were left out."""
-        streams = self.table.streams
-        if not turn or turn + count <= streams:
-            return False
-        # A dataset that is added in chunks also cuts through turns. Its chunks are longer than a
-        # turn, and each is as long as the one before, except the last, which completes a turn.
-        is_chunk = count == self._last_count or not (turn + count) % streams
-        return not (is_chunk and count > streams)
-
-    def _start_naming(self, then: list[Assignment]) -> Array | None:
-        """Makes a column of streams that becomes the ring's if the write of `then` is committed."""
+    def _start_naming(self, cursor_updates: list[Assignment]) -> Array | None:
+        """Makes a column of streams that becomes the ring's if `cursor_updates` are committed."""
         if self.table.streams == 1:
             return None
         column = self._turns_by_row()
-        then.append((self, "named_streams", column))
+        cursor_updates.append((self, "named_streams", column))
         return column
 
     def _turns_by_row(self) -> Array:
@@ -167,20 +154,37 @@ class Ring:
         column[: len(self)] = self.streams_of(np.arange(len(self), dtype=np.int64))
         return column
 
-    def stop_checking_streams(self) -> None:
-        """Gives no hint about `streams`, as for a copy of items that were checked before."""
-        self._next_check = math.inf
+    def end_episodes(self, stream: Any = None) -> None:
+        """Makes the next item of these streams, by default of all, begin an episode."""
+        streams = self._stream_numbers
+        if stream is not None:
+            streams = stream_numbers(stream, as_array(stream).size, self.table.streams)
+        self._mark_newest(streams, ENDED)
+        self.episode_index.has_declared_ends = True
 
-    def _check_streams(self) -> None:
-        self.stop_checking_streams()  # The warning may be raised as an error.
+    def take_over(self, stream: int, last_id: int | None) -> None:
+        """Precedes a write to a stream whose newest item came from another process.
+
+        `last_id` is this writer's own latest item in the stream, if it has one.
+        """
+        for newest in self._mark_newest(self._stream_numbers[[stream]], CUT).tolist():
+            if last_id is not None and last_id in self.ids:
+                self.episode_index.interruptions.append((last_id - self.origin, newest))
+
+    def _mark_newest(self, streams: Refs, mark: int) -> Refs:
+        """Records an end after each stream's newest stored item. Returns those items' positions."""
+        stored, capacity = self.positions, self.table.capacity
+        new = range(max(self._newest_among, stored.start), stored.stop)
         if self.named_streams is None:
-            self._next_check = hints.check_streams(self.table, self.positions)
-
-    def receive(self, schema: Schema, values: list[Any], count: int) -> None:
-        """Appends `count` items, at most the capacity, that another process has encoded."""
-        end, capacity = self.inserted + count, self.table.capacity
-        rows = np.arange(self.inserted, end, dtype=np.int64) % capacity
-        self.table.receive(schema, values, rows, end > capacity, [(self, "inserted", end)])
+            new = new[-self.table.streams :]
+        for first in new[::SCAN_ITEMS]:
+            positions = np.arange(first, min(first + SCAN_ITEMS, new.stop), dtype=np.int64)
+            self._newest[self.streams_of(positions % capacity)] = positions  # The last one counts.
+        self._newest_among = stored.stop
+        newest: Refs = self._newest[streams][self._newest[streams] >= stored.start]
+        if len(newest):
+            self.episode_index.marks(stored).set(newest % capacity, mark)
+        return newest
 
     def update(self, ids: Refs, values: Mapping[int, Array]) -> None:
         """Writes a value for each id to some columns. No id may be one that was never issued."""
@@ -196,7 +200,7 @@ class Ring:
         changed = {
             c: v.reshape(ids.size, *schema.leaves[c].shape)[picked] for c, v in values.items()
         }
-        self.windows.invalidate([schema.names[c] for c in changed], int(unique[0]) - self.origin)
+        self.episode_index.before_update(rows, changed, self.order)
         table.rewrite(changed, rows, self.streams_of(rows), len(self), self.streams_of)
 
     def clear(self) -> None:
@@ -205,10 +209,10 @@ class Ring:
             "origin": self.ids.stop,
             "inserted": 0,
             "named_streams": None,
-            "ragged_at": -1,
-            "first_turn": self.ids.stop % self.table.streams,
-            "windows": Windows(self.table.capacity),
+            "episode_index": EpisodeIndex(self.table, self.episode_index.has_declared_ends),
             "_stream_index": None,
+            "_newest": np.full_like(self._newest, -1),
+            "_newest_among": 0,
         }
         self.table.clear([(self, name, value) for name, value in fresh.items()])
 
@@ -231,8 +235,7 @@ class Ring:
             "inserted": self.inserted,
             "origin": self.origin,
             "named_streams": None if named is None else named[: len(self)].copy(),
-            "ragged_at": self.ragged_at,
-            "first_turn": self.first_turn,
+            "episodes": self.episode_index.state(self.positions),
             "random": self.random.state,
         }
 
@@ -252,13 +255,11 @@ class Ring:
             if ring.inserted and ring.table.schema is None:
                 raise ValueError("it has items and no fields")
             ring.origin = whole_number("origin", state.get("origin", 0), 0, MOST_ITEMS - 1)
-            ring.ragged_at = whole_number("ragged_at", state.get("ragged_at", -1), -1)
-            ring.first_turn = whole_number("first_turn", state.get("first_turn", 0), 0)
+            if "episodes" in state:
+                ring.episode_index.restore(state["episodes"], ring.positions)
             if (named := state.get("named_streams")) is not None:
                 ring.named_streams = ring._turns_by_row()
                 ring.named_streams[: len(ring)] = stream_numbers(named, len(ring), state["streams"])
-        if ring.inserted >= hints.FIRST_CHECK:
-            ring.stop_checking_streams()
         return ring
 
     def save(self, path: FilePath, extras: dict[str, Any] | None = None) -> None:
@@ -283,5 +284,7 @@ class Ring:
         state = snapshot.read_file(path, KIND, mmap, verify)
         ring = cls.from_state(state, device, os.fspath(path), options)
         ring.random = seeded or ring.random
+        # The environments have probably started afresh since the file was saved.
+        ring._mark_newest(ring._stream_numbers, LOADED)
         with refusing_damage():
             return ring, dict(state["extras"])
