@@ -301,11 +301,11 @@ def test_a_batch_given_to_add_gets_a_hint():
 @pytest.mark.parametrize(
     ("batch", "error", "cause"),
     [
-        ({"a": ["text"]}, TypeError, "cannot store 'a'"),
-        ({"a": [None]}, TypeError, "cannot store 'a'"),
+        ({"a": [b"bytes"]}, TypeError, "cannot store 'a'"),
+        ({"a": [None, 1]}, TypeError, "cannot store 'a'"),
         ({"a": torch.eye(2).to_sparse()}, TypeError, "dense"),
-        ({1: [1]}, TypeError, "strings"),
-        ({"a": [1], "info": {}}, ValueError, "'info' is an empty dict"),
+        ({1.5: [1]}, TypeError, "strings"),
+        ({"info": {}}, ValueError, "no fields"),
         ({"a/b": [1], "a": {"b": [1]}}, ValueError, "names of their own"),
         ({"a": [1], "b": [1, 2]}, ValueError, "'b' has 2 items"),
         (1.0, ValueError, "takes a batch"),
@@ -371,11 +371,6 @@ def test_a_twin_of_another_dtype_is_normalised_too(name):
     buffer.add({"obs": np.float32([100]), "next_obs": np.float64([120]), "next_other": 5.0})
     buffer.normalize(name, 100, 10)
     assert [value.item() for value in buffer[0].values()] == [0, 2, 5]
-
-
-def test_a_tuple_is_not_taken_for_an_array():
-    with pytest.raises(TypeError, match="names in a dict"):
-        TensorBuffer(9).extend((torch.zeros(8), torch.ones(8)))
 
 
 def test_keys_may_be_string_enums():

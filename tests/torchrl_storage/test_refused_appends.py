@@ -32,7 +32,7 @@ def test_a_retry_gives_what_a_first_try_would(cls, envs, before):
         with pytest.raises(MemoryError):
             pair.ours.extend(new.clone())
         with pytest.raises(TypeError):
-            pair.ours.add(new[0].set_non_tensor("task", "stack"))
+            pair.ours.add(new[0].set_non_tensor("task", object()))
     pair.ours.storage.max_bytes = None
     pair.extend(new)
     pair.check()

@@ -202,7 +202,7 @@ GOOD = rollout(1, 4)[0]
         (range(4), GOOD.clone().set("pixels", GOOD["pixels"][:, :1]), ValueError, "'pixels' has"),
         (range(3), GOOD, ValueError, r"an index of shape \(3,\)"),
         (range(4), GOOD.clone().set("action", torch.full([4], 0.5)), ValueError, "cannot hold"),
-        (range(4), GOOD.clone().set_non_tensor("task", "stack"), TypeError, "cannot store 'task'"),
+        (range(4), GOOD.clone().set_non_tensor("task", b"stack"), TypeError, "cannot store 'task'"),
         (range(4), GOOD.clone().set("next", torch.ones(4)), ValueError, "does not fit the stored"),
         (range(3), GOOD.clone().set("new", torch.ones(4)), ValueError, "an index of shape"),
         (range(4), GOOD["pixels"], ValueError, "does not fit the stored"),

@@ -1,17 +1,23 @@
 """One field of an item: its shape and dtype, and which values it takes."""
 
 import math
+import reprlib
+from collections import deque
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from numbers import Number
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.masked import is_masked_tensor
+from typing_extensions import Self
 
-from torchxb._core.values import as_array, cast
-from torchxb._table.fields import Path, name_of
+from torchxb._core.values import as_array, cast, refuse_masked
+from torchxb._table.containers import is_non_tensor
+from torchxb._table.paths import Path, name_of
 from torchxb_kernels.interface import Array
 
+_MOST_AXES = 64  # NumPy's limit. It ends the search in a list that holds itself.
 _NUMPY_NAMES = (
     "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 "
     "float16 float32 float64 complex64 complex128"
@@ -31,32 +37,36 @@ class Leaf(NamedTuple):
     # Python's 0 does not say that later values will be whole too, as an integer array does. So
     # such a field becomes float64, as if it had begun with 0.0, when it first gets a fraction.
     may_widen: bool = False
+    is_text: bool = False  # Its values are strings or None, and its column has codes for them.
 
     @classmethod
     def infer(cls, path: Path, value: Any, batch_axes: int) -> Self:
         """The field that holds `value`, without its first `batch_axes`."""
+        if _begins_with_text(value):
+            return cls(path, _texts(path, value).shape[batch_axes:], torch.int64, is_text=True)
         shape, dtype = _describe(path, value)
         shape = shape[batch_axes:]
         return cls(path, shape, dtype, _can_widen(shape, dtype) and _is_python_int(value))
 
     def to_json(self) -> dict[str, Any]:
-        dtype = str(self.dtype).removeprefix("torch.")
+        dtype = "text" if self.is_text else str(self.dtype).removeprefix("torch.")
         described = {"path": list(self.path), "shape": list(self.shape), "dtype": dtype}
         return described | ({"may_widen": True} if self.may_widen else {})
 
     @classmethod
     def from_json(cls, described: dict[str, Any]) -> Self:
         path, shape = described["path"], described["shape"]
-        dtype, may_widen = vars(torch).get(described["dtype"]), bool(described.get("may_widen"))
+        is_text, may_widen = described["dtype"] == "text", bool(described.get("may_widen"))
+        dtype = torch.int64 if is_text else vars(torch).get(described["dtype"])
         if not (
             isinstance(dtype, torch.dtype)
             and _is_storable(dtype)
             and all(type(key) is str for key in path)
             and all(type(extent) is int and extent >= 0 for extent in shape)
-            and (not may_widen or _can_widen(shape, dtype))
+            and (not may_widen or (_can_widen(shape, dtype) and not is_text))
         ):
             raise ValueError(f"the description of the field {path!r} is impossible")
-        return cls(tuple(path), tuple(shape), dtype, may_widen)
+        return cls(tuple(path), tuple(shape), dtype, may_widen, is_text)
 
     @property
     def name(self) -> str:
@@ -76,8 +86,11 @@ class Leaf(NamedTuple):
     def convert(self, value: Any) -> Array:
         """`value` as the column holds it, or as float64 if the field has to widen for it.
 
-        A float field rounds what it is given. Any other change to a value is refused.
+        A float field rounds what it is given. Any other change to a value is refused. Text gives an
+        array of objects, which the table turns into codes.
         """
+        if self.is_text:
+            return _texts(self.path, value)
         if isinstance(value, torch.Tensor) and value.dtype is self.dtype:
             if type(value) is torch.Tensor and self.dtype in _NUMPY_DTYPES:
                 return value.numpy(force=True)
@@ -134,7 +147,37 @@ def _numbers(path: Path, value: Any) -> Array:
     if array.dtype not in _TORCH_DTYPES and array.dtype.newbyteorder() not in _TORCH_DTYPES:
         if isinstance(value, dict):
             raise ValueError(f"{name_of(path)!r} is a dict here, and was not in the first item")
-        raise TypeError(f"cannot store {name_of(path)!r}: torch has no dtype for {array.dtype}")
+        fault = f"torch has no dtype for {array.dtype}"
+        if array.dtype.kind in "OU" and array.size:
+            odd = next((x for x in array.flat if not isinstance(x, Number)), array.flat[0])
+            fault = f"it is a field of numbers, and was given {reprlib.repr(odd)}"
+            fault += ". Put dicts in a tuple, not a list" if isinstance(odd, dict) else ""
+        raise TypeError(f"cannot store {name_of(path)!r}: {fault}")
+    return array
+
+
+def _begins_with_text(value: Any) -> bool:
+    for _ in range(_MOST_AXES):
+        if value is None or isinstance(value, str) or is_non_tensor(value):
+            return True
+        if isinstance(value, (list, tuple, deque)) and value:
+            value = value[0]
+        elif getattr(getattr(value, "dtype", None), "kind", "f") in "OTU":  # NumPy's or pandas'
+            value = next(np.asarray(value, object).flat, None)
+        else:
+            break
+    return False
+
+
+def _texts(path: Path, value: Any) -> Array:
+    refuse_masked(value)
+    array = np.asarray(value.tolist() if is_non_tensor(value) else value, object)
+    for one in array.flat:
+        if not (one is None or isinstance(one, str)):
+            raise TypeError(
+                f"cannot store {name_of(path)!r}: it began with text or None, so it is a field of "
+                f"text, and was given {reprlib.repr(one)}"
+            )
     return array
 
 

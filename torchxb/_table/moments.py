@@ -61,8 +61,9 @@ def _exact_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def _require_real(leaf: Leaf) -> None:
-    if leaf.dtype.is_complex:
-        raise TypeError(f"{leaf.name!r} is complex, and only real fields can be normalised")
+    if leaf.dtype.is_complex or leaf.is_text:
+        kind = "text" if leaf.is_text else "complex"
+        raise TypeError(f"{leaf.name!r} is {kind}, and only real fields can be normalised")
 
 
 def _checked(leaf: Leaf, role: str, value: Any) -> Array:

@@ -1,31 +1,33 @@
-"""The form of a TensorBuffer's items: how nested dicts of tensors become columns, and back."""
+"""The form of a table's items: how values in containers become columns, and back."""
 
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
+from typing_extensions import Self
 
 from torchxb._core.array import Column
 from torchxb._core.field_reader import FieldSpec
 from torchxb._core.options import Options
 from torchxb._core.pages import check_item_size
-from torchxb._core.values import as_array, least_item_bytes
+from torchxb._core.values import least_item_bytes
 from torchxb._io.snapshot import ColumnForm, check_columns
 from torchxb._store.general_write import RowSpec
 from torchxb._store.store import Store
-from torchxb._table.fields import (
-    Fields,
-    Path,
-    Selection,
+from torchxb._table.containers import (
+    Outline,
     collect,
-    name_of,
-    presents,
-    presents_of_next,
-    walk,
+    length_of,
+    members_of_batch,
+    nested_dicts,
+    paths_of,
+    take_apart,
 )
+from torchxb._table.fields import Fields, Selection
 from torchxb._table.leaf import Leaf
+from torchxb._table.paths import Path, name_of, presents, presents_of_next
 from torchxb_kernels.interface import Array
 
 _SELECTIONS_KEPT = 64
@@ -35,9 +37,12 @@ class Schema:
     """The fields of an item.
 
     Each of the `leaves` has a column. The columns in each of the `groups` share their frames.
+    The `outline` has the containers, which by default are plain dicts.
     """
 
-    def __init__(self, leaves: Sequence[Leaf], follows: Mapping[str, str]) -> None:
+    def __init__(
+        self, leaves: Sequence[Leaf], follows: Mapping[str, str], outline: Outline = None
+    ) -> None:
         self._given, self._follows = list(leaves), follows
         grouped = _groups(self._given, follows)
         self.leaves = [leaf for group in grouped for leaf in group]
@@ -46,39 +51,66 @@ class Schema:
         self.groups = [[self.by_path[leaf.path] for leaf in group] for group in grouped]
         self.row_spec = RowSpec(self.names)
         self.widening = [c for c, leaf in enumerate(self.leaves) if leaf.may_widen]
-        self._stored = [(c, leaf.shape, leaf.stored_dtype) for c, leaf in enumerate(self.leaves)]
-        self._reinterpreted = {c: x.dtype for c, x in enumerate(self.leaves) if x.is_reinterpreted}
+        self.texts = [c for c, leaf in enumerate(self.leaves) if leaf.is_text]
+        self.outline = outline or nested_dicts(leaf.path for leaf in leaves)
+        if [*paths_of(self.outline)] != [leaf.path for leaf in leaves] and outline:
+            raise ValueError("its containers do not hold its fields")
+        # Each column's shape, and the dtype of an array that needs no converting, if there is one.
+        self._stored = [
+            (c, x.shape, None if x.is_text or x.is_reinterpreted else x.stored_dtype)
+            for c, x in enumerate(self.leaves)
+        ]
         self._selections: dict[tuple[str, ...], Selection] = {}
         self.everything = self._selection(range(len(self.leaves)))
 
     @classmethod
     def infer(cls, item: Any, is_batch: bool, options: Options) -> Self:
         """The schema of one item, or of the items along the first axis of a batch."""
-        if isinstance(item, tuple):
-            raise TypeError("a tuple would be stored as one array: give its parts names in a dict")
-        for path, value in walk(item):  # This comes first, since converting can take seconds.
+        outline, fields = take_apart(item, is_batch)
+        if not fields:
+            raise ValueError("the item has only empty containers, and so no fields")
+        for path, value in fields.items():  # This comes first, since converting can take seconds.
             partners = path, *(present for present, _ in presents(path))
             if all(options.codec_for(name_of(one)).label != "plain" for one in partners):
                 check_item_size(name_of(path), least_item_bytes(value, is_batch))
-        leaves = [Leaf.infer(path, value, is_batch) for path, value in walk(item)]
-        return cls(leaves, _followers(leaves, options))
-
-    def to_json(self) -> list[dict[str, Any]]:
-        return [leaf.to_json() | {"follows": self._follows.get(leaf.name)} for leaf in self._given]
+        leaves = [Leaf.infer(path, value, is_batch) for path, value in fields.items()]
+        return cls.paired(leaves, options, outline)
 
     @classmethod
-    def from_json(cls, described: list[dict[str, Any]]) -> Self:
+    def paired(cls, leaves: Sequence[Leaf], options: Options, outline: Outline = None) -> Self:
+        """A schema in which partners share their frames wherever `options` allow it."""
+        return cls(leaves, _followers(leaves, options), outline)
+
+    def for_options(self, options: Options) -> Self:
+        """The same fields, perhaps in another order, for a table with other options."""
+        return self.paired(self._given, options, self.outline)
+
+    def to_json(self) -> Any:
+        """A list of the fields, which is in a dict with the outline unless that is the default."""
+        fields = [
+            leaf.to_json() | {"follows": self._follows.get(leaf.name)} for leaf in self._given
+        ]
+        is_default = self.outline == nested_dicts(leaf.path for leaf in self._given)
+        return fields if is_default else {"fields": fields, "outline": self.outline}
+
+    @classmethod
+    def from_json(cls, described: Any) -> Self:
+        outline = None
+        if isinstance(described, dict):
+            described, outline = described["fields"], described["outline"]
         leaves = [Leaf.from_json(leaf) for leaf in described]
         if not any("follows" in leaf for leaf in described):  # Format 1 pairs only `next_x`.
             return cls(leaves, _followers(leaves, None))
         follows = {x.name: leaf["follows"] for x, leaf in zip(leaves, described, strict=True)}
-        return cls(leaves, {name: first for name, first in follows.items() if first is not None})
+        return cls(
+            leaves, {name: first for name, first in follows.items() if first is not None}, outline
+        )
 
     def widened(self, columns: Iterable[int]) -> Self:
         """The schema in which these columns, and those that share their frames, are float64."""
         paths = {self.leaves[c].path for g in self.groups if set(g) & set(columns) for c in g}
         wide = [Leaf(x.path, x.shape, torch.float64) if x.path in paths else x for x in self._given]
-        return type(self)(wide, self._follows)
+        return type(self)(wide, self._follows, self.outline)
 
     @cached_property
     def pairs(self) -> list[list[tuple[int, int]]]:
@@ -102,8 +134,9 @@ class Schema:
     def _partners(self) -> Iterator[tuple[int, int, Path]]:
         for c, leaf in enumerate(self.leaves):
             for present, start in presents(leaf.path):
-                if present in self.by_path:
-                    yield self.by_path[present], c, start
+                first = self.by_path.get(present)
+                if first is not None and first not in self.texts and not leaf.is_text:
+                    yield first, c, start
 
     def column_of(self, name: str) -> int:
         if name not in self.names:
@@ -140,17 +173,26 @@ class Schema:
 
     def new_columns(self, store: Store, capacity: int, streams: int) -> list[Column]:
         store.options.check_fields(self.names)
-        specs = zip(self.field_specs(capacity, streams), self.groups, strict=True)
-        return [
-            c for spec, group in specs for c in store.new_columns(spec, (capacity,), len(group))
-        ]
+        return self.empty_columns(store, capacity, streams)
+
+    def empty_columns(self, store: Store, capacity: int, streams: int) -> list[Column]:
+        """Like `new_columns`, for a store whose options may name other fields too."""
+        columns: list[Column] = []
+        for spec, group in zip(self.field_specs(capacity, streams), self.groups, strict=True):
+            if group[0] in self.texts:  # The table reads its codes directly, however many they are.
+                columns.append(np.zeros((capacity, *spec.shape), spec.dtype))
+            else:
+                columns += store.new_columns(spec, (capacity,), len(group))
+        return columns
 
     def loaded_columns(
         self, loaded: Mapping[str, Column], capacity: int, streams: int
     ) -> list[Column]:
         """Raises ValueError unless these can stand in for new ones."""
         forms = {
-            self.names[c]: ColumnForm((capacity,), spec.shape, spec.dtype, spec.name)
+            self.names[c]: ColumnForm(
+                (capacity,), spec.shape, spec.dtype, None if c in self.texts else spec.name
+            )
             for spec, group in zip(self.field_specs(capacity, streams), self.groups, strict=True)
             for c in group
         }
@@ -160,14 +202,12 @@ class Schema:
     def flatten(self, item: Any, is_batch: bool) -> list[Array]:
         """Checks an item, and returns an array for each column. They may not be copies."""
         values: list[Any] = [None] * len(self.leaves)
-        if not collect(self.everything.tree, item, values):
-            if is_batch and type(item) is list and not item:
-                return [np.empty((0, *shape), dtype) for _, shape, dtype in self._stored]
-            raise ValueError(self._mismatch(item))
+        if not collect(self.everything.tree, item, values, is_batch):
+            raise ValueError(self._mismatch(item, is_batch))
         rows: tuple[int, ...] = ()
         for c, shape, dtype in self._stored:
             value = values[c]
-            if type(value) is not np.ndarray or value.dtype is not dtype or self._reinterpreted:
+            if type(value) is not np.ndarray or value.dtype is not dtype:
                 value = values[c] = self.leaves[c].convert(value)
             if is_batch and not c:
                 rows = value.shape[:1] or (1,)
@@ -179,13 +219,28 @@ class Schema:
         return values
 
     def by_field(self, argument: str, given: Any) -> Iterator[tuple[Path, Any]]:
-        """Walks an argument that has something for each of some fields."""
-        if not isinstance(given, Mapping):
-            if self.leaves[0].path:
+        """Walks an argument that has something for each of some fields.
+
+        `values` may be in any container. In `offsets` a tuple or a list is what a field gets.
+        """
+
+        def walk(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+            is_field = name_of(path) in self.names if path else self.outline is None
+            is_listed = argument == "offsets" and type(value) in (tuple, list)
+            is_whole = (is_field and not isinstance(value, Mapping)) or is_listed
+            inner = None if is_whole else members_of_batch(value, path)
+            if inner is None and not (path or is_field):
                 raise TypeError(f"{argument} is a dict by field, and the fields are {self.names}")
-        elif not len(given.keys()):
-            raise ValueError(f"{argument} is an empty dict: name some of {self.names}")
-        return walk(given)
+            if inner is None:
+                yield path, value
+            elif inner:
+                for name, member in inner.items():
+                    yield from walk(member, (*path, name))
+            elif not path or any(leaf.path[: len(path)] == path for leaf in self.leaves):
+                name = repr(name_of(path)) if path else argument
+                raise ValueError(f"{name} is an empty dict: name some of {self.names}")
+
+        return walk(given, ())
 
     def flatten_some(self, given: Any, rows: tuple[int, ...]) -> dict[int, Array]:
         """Checks values for some of the fields, with `rows` as their leading axes. By column."""
@@ -204,14 +259,14 @@ class Schema:
         return values
 
     def _selection(self, columns: Container[int]) -> Selection:
-        paths = {c: leaf.path for leaf in self._given if (c := self.by_path[leaf.path]) in columns}
-        return Selection(paths, self._reinterpreted)
+        return Selection({c: x for c, x in enumerate(self.leaves) if c in columns}, self.outline)
 
-    def _mismatch(self, item: Any) -> str:
-        given, wanted = [path for path, _ in walk(item)], [leaf.path for leaf in self._given]
+    def _mismatch(self, item: Any, is_batch: bool) -> str:
+        given, wanted = take_apart(item, is_batch)[1], [leaf.path for leaf in self._given]
         faults = [f"{name_of(path)!r} is missing" for path in wanted if path not in given]
         faults += [f"{name_of(path)!r} is not a field" for path in given if path not in wanted]
-        return f"{', '.join(faults)}: the first item fixed the fields as {self.names}"
+        fault = ", ".join(faults) or "the containers differ"
+        return f"{fault}: the first item fixed the fields as {self.names}"
 
     def _wrong_shape(self, c: int, given: tuple[int, ...], rows: tuple[int, ...]) -> str:
         shape = self.leaves[c].shape
@@ -229,17 +284,16 @@ class Schema:
 
 def is_empty_list(batch: Any) -> bool:
     """Whether a batch has no items, and a field that is an empty list, which shows no dtype."""
-    values = [value for _, value in walk(batch)]
-    is_list = [isinstance(value, (list, tuple)) and not value for value in values]
-    others = (value for value, one in zip(values, is_list, strict=True) if not one)
-    return any(is_list) and all(as_array(value).shape[:1] == (0,) for value in others)
+    values = take_apart(batch, True)[1].values()
+    return any(type(value) is list for value in values) and set(map(length_of, values)) == {0}
 
 
 def _are_alike(one: Leaf, other: Leaf) -> bool:
-    return (one.shape, one.dtype) == (other.shape, other.dtype)
+    is_text = one.is_text or other.is_text
+    return not is_text and (one.shape, one.dtype) == (other.shape, other.dtype)
 
 
-def _followers(leaves: list[Leaf], options: Options | None) -> dict[str, str]:
+def _followers(leaves: Sequence[Leaf], options: Options | None) -> dict[str, str]:
     """For each field that is to share the frames of another, that one's name.
 
     A partner shares them, and so takes that field's codec, unless `options` gives it another.

@@ -1,10 +1,12 @@
 """A table of typed columns on a store, which reads and writes any rows and has no cursor."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Self
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
+from typing_extensions import Self
 
 from torchxb._core.options import Options
 from torchxb._core.stats import Stats
@@ -16,6 +18,7 @@ from torchxb._store.store import Store
 from torchxb._table.fields import Fields, Selection
 from torchxb._table.moments import Scale
 from torchxb._table.schema import Schema
+from torchxb._table.texts import Texts
 from torchxb_kernels.interface import Array, Assignment, Refs, Rows
 
 MOST_ITEMS = 1 << 62
@@ -35,6 +38,7 @@ class Table:
         self.device = device
         self.schema: Schema | None = None
         self.columns: list[Any] = []  # in the order of the schema's leaves
+        self.texts = Texts()
         self.scales: dict[int, Scale] = {}  # for the columns that are normalised when read
         # This is set while another process's call is served, and packs what `finish` would decode.
         self.finish_elsewhere: Callable[..., tuple[Any, list[torch.Tensor]]] | None = None
@@ -46,43 +50,6 @@ class Table:
 
     def named_columns(self) -> dict[str, Any]:
         return dict(zip(self.schema.names if self.schema else [], self.columns, strict=True))
-
-    def flags(self, name: str) -> Any:
-        """The column of a field that marks the ends of episodes."""
-        if not isinstance(name, str):
-            raise TypeError(f"boundary must be the name of one field, not {name!r}")
-        column = self.named_columns().get(name)
-        if column is None or column.size != self.capacity:
-            raise ValueError(
-                f"boundary={name!r} must name a field with one value an item, or be None. "
-                f"The fields are {self.require_schema().names}"
-            )
-        return column
-
-    def boundaries(self, boundary: Fields) -> dict[str, Callable[[Refs], Array]]:
-        """Checks a `boundary=` argument. Returns, by name, what reads each flag at given rows."""
-        names: Any = boundary
-        if isinstance(boundary, str):
-            names = [boundary]
-        elif not isinstance(boundary, Iterable):
-            names = [boundary] if boundary else []
-        readers = {}
-        for name in names:
-            if not isinstance(name, str):
-                raise TypeError(
-                    f"boundary is a field's name, a list of names or None, not {boundary!r}"
-                )
-            readers[name] = self._flag_reader(name)
-        return readers
-
-    def _flag_reader(self, name: str) -> Callable[[Refs], Array]:
-        take: Callable[[Refs], Array] = self.flags(name).take
-        schema = self.require_schema()
-        leaf = schema.leaves[schema.column_of(name)]
-        if not leaf.is_reinterpreted:
-            return take
-        # The column holds bits, and those of -0.0 are not zero.
-        return lambda rows: torch.from_numpy(take(rows)).view(leaf.dtype).bool().numpy()
 
     def write(
         self,
@@ -106,10 +73,14 @@ class Table:
             if not self.columns:
                 self.store.commit([(self, "schema", schema), (self, "columns", columns)])
             return
+        if schema.texts:
+            values = self.texts.encode(schema.texts, columns, values, rows)
+            last = rows.stop - 1 if isinstance(rows, slice) else int(np.max(rows))
+            spec = self._with_text_bytes(spec, self.capacity if wrapped else last + 1)
         if stream_column is not None:
             numbers = streams.astype(stream_column.dtype)
             values = [*values, numbers.reshape(()) if isinstance(rows, int) else numbers]
-            spec, columns = RowSpec([*spec.names, "stream"]), [*columns, stream_column]
+            spec, columns = spec._replace(names=[*spec.names, "stream"]), [*columns, stream_column]
         self.store.write(spec, columns, values, rows, streams, wrapped, cursor_updates)
 
     def rewrite(
@@ -125,9 +96,15 @@ class Table:
         schema, listed = self.require_schema(), [*map(values.get, range(len(self.columns)))]
         updates = [*cursor_updates]
         columns = self._columns_for(schema, listed, updates)
-        self.store.rewrite(
-            schema.row_spec, columns, listed, rows, streams, items, updates, streams_of
-        )
+        spec = schema.row_spec
+        if schema.texts:
+            listed = self.texts.encode(schema.texts, columns, listed, rows)
+            spec = self._with_text_bytes(spec, items)
+        self.store.rewrite(spec, columns, listed, rows, streams, items, updates, streams_of)
+
+    def _with_text_bytes(self, spec: RowSpec, items: int) -> RowSpec:
+        """Has the budget count the texts. It takes `other_bytes` to be spread over all the rows."""
+        return spec._replace(other_bytes=self.texts.nbytes * self.capacity // items)
 
     def receive(
         self,
@@ -160,12 +137,9 @@ class Table:
             updates += [(self, "schema", schema), (self, "columns", columns)]
         return columns
 
-    def add_fields(self, added: Schema, updates: list[Assignment]) -> None:
-        """Adds columns of zeros, for fields that the table does not have yet."""
-        schema = Schema.from_json(self.require_schema().to_json() + added.to_json())
-        columns, specs = self.columns.copy(), added.field_specs(self.capacity, self.streams)
-        for spec, group in zip(specs, added.groups, strict=True):
-            columns += self.store.new_columns(spec, (self.capacity,), len(group))
+    def add_fields(self, added: Schema, schema: Schema, updates: list[Assignment]) -> None:
+        """Adds columns of zeros for new fields. `schema` has those and the table's own."""
+        columns = self.columns + added.empty_columns(self.store, self.capacity, self.streams)
         named = dict(zip(self.require_schema().names + added.names, columns, strict=True))
         columns = [named[name] for name in schema.names]
         self.store.commit([*updates, (self, "schema", schema), (self, "columns", columns)])
@@ -174,7 +148,16 @@ class Table:
         """Makes every row zeros again, together with the assignments of `cursor_updates`."""
         if self.schema is not None:
             columns = self.schema.new_columns(self.store, self.capacity, self.streams)
-            self.store.commit([*cursor_updates, (self, "columns", columns)])
+            self.store.commit(
+                [*cursor_updates, (self, "columns", columns), (self, "texts", Texts())]
+            )
+
+    def copy_fields(self, other: "Table") -> None:
+        """Gives a new table the fields and the scales of another."""
+        theirs = other.require_schema()
+        self.schema = schema = theirs.for_options(self.store.options)
+        self.columns = schema.new_columns(self.store, self.capacity, self.streams)
+        self.scales = {schema.column_of(theirs.names[c]): s for c, s in other.scales.items()}
 
     def select(self, fields: Fields) -> Selection:
         schema = self.schema or self.require_schema()
@@ -186,33 +169,49 @@ class Table:
             return self.gather(rows, chosen, ())[0]
         return chosen.nest(self.tensors(rows, chosen))
 
-    def tensors(self, rows: Refs, chosen: Selection) -> list[torch.Tensor]:
-        """A tensor for each chosen column."""
+    def tensors(self, rows: Refs, chosen: Selection) -> list[Any]:
+        """A tensor for each chosen column, or for text a list."""
+        if chosen.texts:
+            return self._decoded(self.take(rows, chosen.columns), chosen)
         columns = self.columns
         if len(chosen.columns) < len(columns):
             columns = [columns[c] for c in chosen.columns]
         tensors = self.store.tensors(columns, self.device, [rows])
         return self._finished(chosen, tensors) if self.scales or chosen.views else tensors
 
+    def take(self, rows: Refs, columns: list[int]) -> list[Any]:
+        """These rows of some columns, as `Store.take` gives them, but text in arrays of objects."""
+        batch = self.store.take([self.columns[c] for c in columns], (rows,))
+        for c in self.require_schema().texts:
+            if c in columns:
+                batch[columns.index(c)] = self.texts.decode(batch[columns.index(c)])
+        return batch
+
     def gather(
         self, rows: Refs | list[Refs], chosen: Selection, extra: Sequence[Array]
     ) -> tuple[Any, list[torch.Tensor]]:
         """Like `read`, with `extra` arrays in the same upload. A list has each column's rows."""
-        store, columns = self.store, [self.columns[c] for c in chosen.columns]
         if isinstance(rows, list):
-            batch = [store.take([c], (at,))[0] for c, at in zip(columns, rows, strict=True)]
+            batch = [self.take(at, [c])[0] for c, at in zip(chosen.columns, rows, strict=True)]
         else:
-            batch = store.take(columns, (rows,))
+            batch = self.take(rows, chosen.columns)
         return (self.finish_elsewhere or self.finish)(batch, chosen, extra)
 
     def finish(
         self, batch: list[Any], chosen: Selection, extra: Sequence[Array]
     ) -> tuple[Any, list[torch.Tensor]]:
-        """Decodes what `gather` took. It needs no columns, so another process's table can do it."""
-        tensors = self._finished(chosen, self.store.tensors([*batch, *extra], self.device))
-        return chosen.nest(tensors), tensors[len(batch) :]
+        """Decodes what `take` gave. It needs no columns, so another process's table can do it."""
+        values = self._decoded([*batch, *extra], chosen)
+        return chosen.nest(values), values[len(batch) :]
 
-    def _finished(self, chosen: Selection, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    def _decoded(self, batch: list[Any], chosen: Selection) -> list[Any]:
+        numbers = [column for at, column in enumerate(batch) if at not in chosen.texts]
+        values: list[Any] = self.store.tensors(numbers, self.device) if numbers else []
+        for at in chosen.texts:
+            values.insert(at, batch[at].tolist())
+        return self._finished(chosen, values)
+
+    def _finished(self, chosen: Selection, tensors: list[Any]) -> list[Any]:
         tensors = chosen.typed(tensors)
         for at, c in enumerate(chosen.columns) if self.scales else ():
             if c in self.scales:
@@ -223,19 +222,12 @@ class Table:
         """These rows of some columns, on the host and as they are stored."""
         return self.store.decode(self.store.take([self.columns[c] for c in columns], (rows,)))
 
-    def holds(self, rows: Refs, values: Mapping[int, Array]) -> bool:
-        """Whether these rows of some columns already have exactly these bytes."""
-        return all(
-            old.tobytes() == values[c][some].tobytes()
-            for some in (slice(1), slice(1, None))  # Usually the first row already differs.
-            for c, old in zip(values, self.arrays(rows[some], values), strict=True)
-        )
-
     def read_stored(self, rows: Refs) -> Any:
         """These rows as they were written: on the host, and not normalised."""
         chosen = self.require_schema().everything
-        arrays = self.arrays(rows, chosen.columns)
-        return chosen.nest(chosen.typed([torch.from_numpy(array) for array in arrays]))
+        arrays = self.store.decode(self.take(rows, chosen.columns))
+        values = [array if array.dtype == object else torch.from_numpy(array) for array in arrays]
+        return chosen.nest(chosen.typed(values))
 
     def normalize(self, field: str, mean: Any, std: Any) -> None:
         """Sets the scale of a field and its partners. A `mean` of None removes it."""
@@ -248,10 +240,14 @@ class Table:
     def stats(self, items: int) -> Stats:
         """The sizes, given that the first `items` rows are in use."""
         named = self.named_columns()
-        return self.store.stats(self.columns, named, items, self.capacity, self.device)
-
-    def state(self, for_file: bool, end: int) -> dict[str, Any]:
-        return self.capture(end) if for_file else snapshot.in_memory(self.capture(end))
+        stats = self.store.stats(self.columns, named, items, self.capacity, self.device)
+        self.texts.settle()
+        held = self.texts.nbytes
+        # Texts that mostly repeat are taken to be all that there will be.
+        full = held if 2 * len(self.texts) <= items else held * self.capacity // items
+        return replace(
+            stats, held_bytes=stats.held_bytes + held, projected_bytes=stats.projected_bytes + full
+        )
 
     def capture(self, end: int) -> dict[str, Any]:
         """The table as `snapshot.capture` gives a store. No row from `end` on has been written."""
@@ -259,6 +255,7 @@ class Table:
             "capacity": self.capacity,
             "streams": self.streams,
             "schema": self.schema and self.schema.to_json(),
+            "texts": self.texts.state() if self.schema and self.schema.texts else None,
             "scales": {
                 self.require_schema().names[c]: {"mean": scale.mean, "std": scale.std}
                 for c, scale in self.scales.items()
@@ -276,6 +273,7 @@ class Table:
             if columns or state["schema"] is not None:
                 schema = table.schema = Schema.from_json(state["schema"])
                 table.columns = schema.loaded_columns(columns, table.capacity, table.streams)
+                table.texts = Texts.from_state(state["texts"]) if schema.texts else table.texts
             for name, scale in state["scales"].items():
                 schema = table.require_schema()
                 c = schema.column_of(name)

@@ -1,118 +1,94 @@
-"""Takes TensorDicts, tensorclasses and nested dicts or tuples apart, and puts them together again.
+"""TorchRL's containers: TensorDicts, tensorclasses and lists, besides those that any table takes.
 
-An outline describes the containers of an item in JSON's types. It is None for a tensor, and for a
-container a dict with its `type`, the `batch` axes that it has beyond the outermost container's, and
-the outlines of its `members`.
+To the types of Note [Outlines] it adds `TensorDict`, and each tensorclass by its name. These have
+the `batch` axes that they have beyond the outermost container's.
 """
 
-import sys
-from collections.abc import Callable, Iterable, Iterator
-from functools import reduce
-from typing import Any, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase, is_tensor_collection, is_tensorclass
-from tensordict.utils import is_non_tensor
+from tensordict import TensorDict, is_tensor_collection
 
-from torchxb._table.fields import Path, entries, name_of
+from torchxb._table import containers
+from torchxb._table.containers import Outline, class_named, is_non_tensor, is_tensorclass, paths_of
+from torchxb._table.leaf import Leaf
+from torchxb._table.paths import Path, name_of
+from torchxb.torchrl._texts import non_tensor
 
-Outline: TypeAlias = dict[str, Any] | None
-
-_BUILT_IN = {"dict": dict, "tuple": tuple, "list": list}
+_TABLES_OWN = ("dict", "tuple", "list", "record")
 
 
-def tensors_of(data: Any, path: Path = ()) -> dict[Path, torch.Tensor]:
-    """Each tensor in `data`, by the keys that lead to it."""
-    if isinstance(data, torch.Tensor):
+def fields_of(data: Any, path: Path = ()) -> dict[Path, Any]:
+    """Each tensor or text in `data`, by the keys that lead to it."""
+    if (inner := _members(data, path)) is None:
         return {path: data}
-    tensors = {}
-    for key, member in _members(data, path):
+    fields = {}
+    for name, member in inner.items():
         if type(member) is torch.Tensor:
-            tensors[(*path, key)] = member
+            fields[(*path, name)] = member
         else:
-            tensors |= tensors_of(member, (*path, key))
-    return tensors
+            fields |= fields_of(member, (*path, name))
+    return fields
+
+
+def _members(data: Any, path: Path) -> Mapping[str, Any] | None:
+    if type(data) is TensorDict:
+        return dict(data.items())
+    if data is None or isinstance(data, (torch.Tensor, str)) or is_non_tensor(data):
+        return None
+    if isinstance(data, np.ndarray) and data.dtype.kind in "OU":
+        return None
+    if isinstance(data, list):  # As in TorchRL, a list holds several tensors, or else is text.
+        is_text = data and all(one is None or isinstance(one, str) for one in data)
+        return None if is_text else {str(at): member for at, member in enumerate(data)}
+    if (inner := containers.members(data, path)) is None:
+        raise TypeError(
+            f"cannot store {name_of(path)!r}, which is a {type(data).__name__}: a "
+            "CompressedStorage holds tensors, text and None"
+        )
+    return inner
 
 
 def outline_of(data: Any, batch_axes: int, earlier: Outline = None) -> Outline:
     """The outline of `data` without its first `batch_axes`, joined to an `earlier` one."""
-    if isinstance(data, torch.Tensor):
+    if (inner := _members(data, ())) is None:
         return None
-    kind, batch = type(data).__name__, []
-    if is_tensor_collection(data):
-        name = f"{type(data).__module__}:{type(data).__qualname__}"
-        kind, batch = name if is_tensorclass(data) else "TensorDict", data.batch_size[batch_axes:]
-    outline = earlier or {"type": kind, "batch": list(batch), "members": {}}
-    known = outline["members"]
-    members = {k: outline_of(v, batch_axes, known.get(k)) for k, v in _members(data, ())}
-    return outline | {"members": known | members}
+    known = earlier["members"] if earlier else {}
+    joined = known | {n: outline_of(one, batch_axes, known.get(n)) for n, one in inner.items()}
+    if not is_tensor_collection(data):
+        outline = containers.outline_of(data, joined)
+    else:
+        kind = containers.name_class(type(data)) if is_tensorclass(type(data)) else "TensorDict"
+        outline = {"type": kind, "batch": list(data.batch_size[batch_axes:])}
+    return (earlier or outline) | {"members": joined}
 
 
-def build(
-    outline: Outline,
-    tensor_at: Callable[[Path], torch.Tensor],
-    batch: torch.Size,
-    device: torch.device,
-    path: Path = (),
-) -> Any:
-    """The containers of `outline`, around tensors whose leading axes are `batch`."""
-    if outline is None:
-        return tensor_at(path)
-    kind = outline["type"]
-    members = {
-        key: build(member, tensor_at, batch, device, (*path, key))
-        for key, member in outline["members"].items()
-    }
-    if kind in _BUILT_IN:
-        return members if kind == "dict" else _BUILT_IN[kind](members.values())
+def wrap(rows: Sequence[int], device: torch.device, outline: Any, inner: dict[Any, Any]) -> Any:
+    """A TensorDict or a tensorclass around values whose leading axes are `rows`."""
+    batch = torch.Size([*rows, *outline["batch"]])
+    for name, value in inner.items():
+        if (value is None or type(value) in (str, list)) and outline["members"][name] is None:
+            inner[name] = non_tensor(value, len(batch), device)
     # The public constructor would check every shape again, which takes longer than the decoding.
-    batch = torch.Size([*batch, *outline["batch"]])
-    tensordict = TensorDict._new_unsafe(members, batch, device, nested=False)
-    return tensordict if kind == "TensorDict" else _tensorclass(kind).from_tensordict(tensordict)
+    tensordict = TensorDict._new_unsafe(inner, batch, device, nested=False)
+    cls = None if outline["type"] == "TensorDict" else class_named(outline["type"])
+    return tensordict if cls is None else cls.from_tensordict(tensordict)
 
 
-def check_outline(outline: Outline, shapes: dict[Path, tuple[int, ...]]) -> None:
-    """Raises ValueError unless a loaded outline holds exactly the tensors of these shapes."""
-
-    def paths(node: Outline, path: Path) -> Iterator[Path]:
-        if node is None:
-            yield path
-            return
-        if node["type"] not in (*_BUILT_IN, "TensorDict"):
-            _tensorclass(node["type"])
-        batch = tuple(torch.Size(node["batch"]))
-        for key, member in node["members"].items():
-            for inner in paths(member, (*path, key)):
-                if shapes[inner][: len(batch)] != batch:
-                    raise ValueError(f"{name_of(inner)!r} does not fit its TensorDict")
-                yield inner
-
-    if set(paths(outline, ())) != set(shapes):
+def check_outline(outline: Outline, leaves: Mapping[Path, Leaf], path: Path = ()) -> None:
+    """Raises ValueError unless a loaded outline holds exactly these fields."""
+    paths = [*paths_of(outline, path)]
+    if not path and set(paths) != set(leaves):
         raise ValueError("its containers do not hold its fields")
-
-
-def _members(data: Any, path: Path) -> Iterable[tuple[str, Any]]:
-    if type(data) is TensorDict:
-        return data.items()
-    if isinstance(data, TensorDictBase) and not is_non_tensor(data):
-        return entries(data, path).items()
-    if is_tensorclass(data) and not is_non_tensor(data):
-        return entries(data._tensordict, path).items()
-    if type(data) in (tuple, list):
-        return ((str(at), member) for at, member in enumerate(data))
-    if type(data) is dict and all(isinstance(key, str) for key in data):
-        return data.items()
-    raise TypeError(
-        f"cannot store {name_of(path)!r}, which is a {type(data).__name__}: a CompressedStorage "
-        "holds tensors, in TensorDicts, tensorclasses, tuples and dicts with string keys"
-    )
-
-
-def _tensorclass(name: str) -> Any:
-    """Looks only in modules that are already imported, so that loading a file runs no code."""
-    module, _, qualified = name.partition(":")
-    scope: Any = sys.modules.get(module)
-    found = reduce(lambda o, key: getattr(o, "__dict__", {}).get(key), qualified.split("."), scope)
-    if not (isinstance(found, type) and is_tensorclass(found)):
-        raise TypeError(f"the tensorclass {name} must be imported, and defined outside a function")
-    return found
+    if outline is None:
+        return
+    if outline["type"] not in _TABLES_OWN:
+        batch, cls = tuple(torch.Size(outline["batch"])), class_named(outline["type"])
+        if any(leaves[inner].shape[: len(batch)] != batch for inner in paths):
+            raise ValueError(f"the fields of {name_of(path)!r} do not fit its batch size")
+        if cls is not None and not is_tensorclass(cls):
+            raise ValueError(f"{outline['type']!r} is not a tensorclass")
+    for name, member in outline["members"].items():
+        check_outline(member, leaves, (*path, name))

@@ -2,20 +2,23 @@
 
 import math
 from collections.abc import Mapping
-from functools import reduce
-from typing import Any, Self
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
+from typing_extensions import Self
 
 from torchxb._core.options import Options
 from torchxb._core.values import whole_number
 from torchxb._io.archive import refusing_damage
 from torchxb._store.store import Store
-from torchxb._table.fields import Path, name_of
+from torchxb._table.containers import Outline, fill, is_non_tensor, tree_of
+from torchxb._table.leaf import Leaf
+from torchxb._table.paths import Path, name_of
 from torchxb._table.schema import Schema
 from torchxb._table.table import Table
-from torchxb.torchrl._containers import Outline, build, check_outline, outline_of, tensors_of
+from torchxb.torchrl._containers import check_outline, fields_of, outline_of, wrap
 from torchxb.torchrl._rows import as_index, by_row
 from torchxb.torchrl._streams import Streams, largest_pair
 from torchxb.torchrl._views import Views
@@ -37,6 +40,7 @@ class Contents:
         self.table = Table(store, math.prod(shape), 1, device)
         self.shape = torch.Size(shape)
         self.outline: Outline = None
+        self._tree: Any = None  # the outline, with each field's column
         self._used = 0  # one more than the highest row that has been written
         self._attach()
 
@@ -53,33 +57,33 @@ class Contents:
 
         As in a TensorDict, a field that it lacks is left alone, and a new one is zeros elsewhere.
         """
-        tensors, table, schema = tensors_of(data), self.table, self.table.schema
+        given, table, schema = fields_of(data), self.table, self.table.schema
         if schema is None:
-            updates.append((self, "outline", outline_of(data, batch_axes)))
-            schema = self._schema_of(tensors, batch_axes)
-        elif not tensors.keys() <= schema.by_path.keys():
-            new = {path: tensor for path, tensor in tensors.items() if path not in schema.by_path}
+            schema = self._schema_of(given, batch_axes)
+            updates += self._arranging(outline_of(data, batch_axes), schema)
+        elif not given.keys() <= schema.by_path.keys():
+            new = {path: value for path, value in given.items() if path not in schema.by_path}
             added = self._schema_of(new, batch_axes)
-            by_row(rows, tensors, [*schema.leaves, *added.leaves], not is_new)  # This checks them.
-            table.add_fields(added, [(self, "outline", outline_of(data, batch_axes, self.outline))])
-            schema = table.require_schema()
-        self._write(schema, rows, tensors, is_new, updates)
+            schema = Schema.from_json(schema.to_json() + added.to_json())
+            by_row(rows, given, schema.leaves, not is_new)  # This checks them.
+            outline = outline_of(data, batch_axes, self.outline)
+            table.add_fields(added, schema, self._arranging(outline, schema))
+        self._write(schema, rows, given, is_new, updates)
 
-    def _schema_of(self, tensors: Mapping[Path, torch.Tensor], batch_axes: int) -> Schema:
-        if not tensors:
+    def _arranging(self, outline: Outline, schema: Schema) -> list[Assignment]:
+        return [(self, "outline", outline), (self, "_tree", tree_of(outline, schema.by_path))]
+
+    def _schema_of(self, given: Mapping[Path, Any], batch_axes: int) -> Schema:
+        if not given:
             raise ValueError("there is no tensor in the data")
-        for path in tensors:
+        for path in given:
             for known in self.table.schema.by_path if self.table.schema else ():
                 if path[: len(known)] == known[: len(path)]:
                     raise ValueError(
                         f"{name_of(path)!r} does not fit the stored field {name_of(known)!r}"
                     )
-        root: dict[str, Any] = {}  # Its only member is the item, which may be a bare tensor.
-        for path, tensor in tensors.items():
-            *branch, last = "item", *path
-            place = reduce(lambda members, key: members.setdefault(key, {}), branch, root)
-            place[last] = tensor.new_empty(tensor.shape[batch_axes:], device="meta")
-        return Schema.infer(root["item"], False, self.table.store.options)
+        leaves = [Leaf.infer(path, value, batch_axes) for path, value in given.items()]
+        return Schema.paired(leaves, self.table.store.options)
 
     def _write(
         self,
@@ -115,20 +119,24 @@ class Contents:
 
     def read(self, rows: Refs) -> Any:
         """These rows, decoded and on the device."""
-        schema = self.table.require_schema()
-        tensors = self.table.tensors(rows, schema.everything)
-        return self._build(lambda path: tensors[schema.by_path[path]], rows.shape)
+        return self._build(self.table.tensors(rows, self.table.select(None)), rows.shape)
 
     def read_small_fields(self, rows: Refs) -> Any:
         """Like `read`, but decodes a compressed field only once it is used, or about to change."""
-        return self._build(self.views.copies(rows).__getitem__, rows.shape)
+        return self._build(self.views.copies(rows), rows.shape)
 
     def view(self) -> Any:
         """Every row, with nothing decoded. In-place changes to it are stored."""
-        return self._build(self.views.columns().__getitem__, self.shape)
+        return self._build(self.views.columns(), self.shape)
 
-    def _build(self, tensor_at: Any, batch: tuple[int, ...]) -> Any:
-        return build(self.outline, tensor_at, torch.Size(batch), self.table.device)
+    def view_at(self, length: int, index: Any) -> Any:
+        """`view()[:length][index]`, for containers that cannot be indexed. Text is a copy."""
+        views = [column[:length][index] for column in self.views.columns()]
+        rows = torch.empty(self.shape, device="meta")[:length][index]
+        return self._build([x.tolist() if is_non_tensor(x) else x for x in views], rows.shape)
+
+    def _build(self, values: list[Any], rows: tuple[int, ...]) -> Any:
+        return fill(self._tree, values, partial(wrap, rows, self.table.device))
 
     def clear(self, updates: list[Assignment]) -> None:
         """Frees the frames. The fields stay."""
@@ -155,6 +163,7 @@ class Contents:
             if math.prod(self.shape) != table.capacity or table.scales:
                 raise ValueError("its shape does not fit its columns")
             if table.schema is not None:
-                check_outline(self.outline, {x.path: x.shape for x in table.schema.leaves})
+                check_outline(self.outline, {x.path: x for x in table.schema.leaves})
+                self._tree = tree_of(self.outline, table.schema.by_path)
         self._attach()
         return self

@@ -9,11 +9,12 @@ in memory. Those say which rows an operation touches, and only these are decoded
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
+from typing_extensions import Self
 
 from torchxb_kernels.interface import Refs
 

@@ -8,17 +8,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchxb._table.fields import Path
 from torchxb._table.leaf import Leaf
+from torchxb._table.paths import Path
 from torchxb.torchrl._deferred import DeferredTensor, Source
 from torchxb_kernels.interface import Array, Refs, Rows
 
-# A column in which each row holds its own number. Like any deferred one, it takes no memory.
-_ROW_NUMBERS = Source(8, torch.from_numpy, lambda rows, tensor: None)
+
+def row_numbers(shape: Sequence[int]) -> torch.Tensor:
+    """`torch.arange(math.prod(shape)).view(shape)`, in a deferred tensor that takes no memory."""
+    meta = torch.empty(shape, dtype=torch.int64, device="meta")
+    return DeferredTensor(Source(8, torch.from_numpy, lambda *_: None), meta, torch.device("cpu"))
 
 
 def rows_at(index: Any, shape: Sequence[int]) -> Refs:
-    """`torch.arange(math.prod(shape)).view(shape)[index]`, without making that whole tensor."""
+    """`row_numbers(shape)[index]`, as an array."""
     parts = tuple(map(_on_host, index)) if type(index) is tuple else (_on_host(index),)
     # Writers and samplers give whole numbers within range. torch handles the rest, and its errors.
     if all(type(part) is int or getattr(part, "dtype", None) == np.int64 for part in parts):
@@ -29,8 +32,7 @@ def rows_at(index: Any, shape: Sequence[int]) -> Refs:
             offsets = np.arange(math.prod(inner), dtype=np.int64)
             return (outer[..., None] * len(offsets) + offsets).reshape((*outer.shape, *inner))
     with torch.device("cpu"):
-        meta = torch.empty(shape, dtype=torch.int64, device="meta")
-        return DeferredTensor(_ROW_NUMBERS, meta, torch.device("cpu"))[parts].clone().numpy()
+        return row_numbers(shape)[parts].clone().numpy()
 
 
 def _on_host(part: Any) -> Any:
@@ -58,7 +60,10 @@ def by_row(
         if leaf.path in given:
             array = leaf.convert(given[leaf.path])
             if array.shape != shape + leaf.shape:
-                array = _repeated(leaf, array, shape, may_repeat)
+                # One text may stand for a whole batch, as it does in a TensorDict.
+                array = _repeated(
+                    leaf, array, shape, may_repeat or (leaf.is_text and not array.ndim)
+                )
             values[leaf.path] = array
     listed = rows.ravel().tolist()
     # Of a row that is named twice, as by a batch larger than the storage, the last counts.

@@ -22,7 +22,7 @@ from torchxb._io.archive import refusing_damage
 from torchxb._io.atomic import FilePath
 from torchxb._store.store import Store, StoreOwner
 from torchxb.torchrl import _writers
-from torchxb.torchrl._containers import tensors_of
+from torchxb.torchrl._containers import fields_of
 from torchxb.torchrl._contents import Contents
 from torchxb.torchrl._rows import rows_at
 from torchxb_kernels.interface import Assignment, Refs
@@ -143,7 +143,7 @@ class CompressedStorage(StoreOwner, TensorStorage):  # type: ignore[misc]
             holds one of these for each index
         :param set_cursor: Whether these are new steps, as from a writer, which add to the length
         :raises ValueError: If a tensor has the wrong shape, or values that its field cannot hold
-        :raises TypeError: If the data holds anything but tensors
+        :raises TypeError: If the data holds anything but tensors, text and None
         :raises MemoryError: If the steps would pass `max_bytes`
         :raises RuntimeError: If another process made the storage, or an append would leave a gap
         """
@@ -193,7 +193,7 @@ class CompressedStorage(StoreOwner, TensorStorage):  # type: ignore[misc]
     def _first_contents(self, cursor: Any, data: Any) -> Contents:
         if isinstance(cursor, tuple):
             raise ValueError("the first write fixes the storage's shape: index only its first axis")
-        first = next(iter(tensors_of(data).values()), None)
+        first = next((x for x in fields_of(data).values() if isinstance(x, torch.Tensor)), None)
         if first is None:
             raise ValueError("there is no tensor in the data")
         axes = 1 if isinstance(cursor, slice) else torch.as_tensor(cursor).ndim
@@ -228,8 +228,11 @@ class CompressedStorage(StoreOwner, TensorStorage):  # type: ignore[misc]
         parts = index if isinstance(index, tuple) else (index,)
         with self._store.lock:
             if all(map(_gives_view, parts)):
-                view = super().get(index.item() if hasattr(index, "item") else index)
-                return view.copy() if view is self._storage and hasattr(view, "copy") else view
+                index = index.item() if hasattr(index, "item") else index
+                if not is_tensor_collection(self._storage):
+                    return self._contents.view_at(self._len_along_dim0, index)
+                view = super().get(index)
+                return view.copy() if view is self._storage else view
             return self._named(self._contents.read(self._rows(index)), len(parts))
 
     def __getitem__(self, index: Any) -> Any:
@@ -370,4 +373,10 @@ def _gives_view(part: Any) -> bool:
 def _stacked(items: list[Any]) -> Any:
     if items and is_tensor_collection(items[0]):
         return torch.stack(items)
-    return tree_map(lambda *tensors: torch.stack(tensors), *items)
+
+    def stack(*values: Any) -> Any:
+        return (
+            torch.stack(values) if isinstance(values[0], torch.Tensor) else np.array(values, object)
+        )
+
+    return tree_map(stack, *items)

@@ -11,7 +11,7 @@ from functools import lru_cache
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from torchxb._table.fields import Path
+from torchxb._table.paths import Path
 from torchxb._table.schema import Schema
 from torchxb_kernels.interface import Array, Refs
 

@@ -10,17 +10,20 @@ import numpy as np
 import torch
 
 from torchxb._core.array import Column
-from torchxb._table.fields import Path
 from torchxb._table.leaf import Leaf
+from torchxb._table.paths import Path
 from torchxb._table.table import Table
 from torchxb.torchrl._deferred import DeferredTensor, Source, ViewError
+from torchxb.torchrl._rows import row_numbers
+from torchxb.torchrl._texts import TextView
 from torchxb_kernels.interface import Array, Refs
 
 
 class Views:
     """Makes the views of one table, whose rows have the axes of `shape`, and keeps them valid.
 
-    A small column's view is a plain tensor on its own memory. Any other is a `DeferredTensor`.
+    A small column's view is a plain tensor on its own memory. Any other is a `DeferredTensor`,
+    or for text a `TextView`.
     """
 
     def __init__(
@@ -32,32 +35,34 @@ class Views:
         # Each plain column's memory, in an array that lives as long as some tensor uses it.
         self._lent = WeakValueDictionary[Path, Array]()
         self._shown: list[Any] | None = None  # the table's list of columns, when it was last viewed
-        self._columns: dict[Path, Any] = {}
-        self._addresses: dict[Path, int] = {}  # of the views that are plain tensors
+        self._columns: list[Any] = []
+        self._addresses: dict[int, int] = {}  # of the views that are plain tensors
 
-    def columns(self) -> dict[Path, Any]:
-        """A view of each column. It is the same dict for as long as they all are valid."""
+    def columns(self) -> list[Any]:
+        """A view of each column. It is the same list for as long as they all are valid."""
         table, known = self._table, self._columns
         # `share_memory_`, or a queue, moves a plain tensor off its column.
-        is_moved = any(known[path].data_ptr() != at for path, at in self._addresses.items())
+        is_moved = any(known[c].data_ptr() != at for c, at in self._addresses.items())
         if is_moved or table.columns is not self._shown:
             with torch.inference_mode(False):
                 pairs = zip(table.require_schema().leaves, table.columns, strict=True)
-                views = {leaf.path: self._view(leaf, column) for leaf, column in pairs}
-            plain = {p: view.data_ptr() for p, view in views.items() if type(view) is torch.Tensor}
+                views = [self._view(leaf, column) for leaf, column in pairs]
+            plain = {c: one.data_ptr() for c, one in enumerate(views) if type(one) is torch.Tensor}
             self._addresses, self._columns, self._shown = plain, views, table.columns
         return self._columns
 
     def _view(self, leaf: Leaf, column: Any) -> Any:
+        read, write = partial(self._read, leaf), partial(self._write, leaf)
+        if leaf.is_text:
+            return TextView.of(row_numbers(self._shape), read, write, self._table.device)
         if not _can_be_viewed(column, self._table.device):
-            read, write = partial(self._read, leaf), partial(self._write, leaf)
             return self._deferred(leaf, self._shape, read, write)
         lent = self._lent.get(leaf.path)
         if lent is None or not np.may_share_memory(lent, column):
             lent = self._lent[leaf.path] = column.view()
         return torch.from_numpy(lent).view(leaf.dtype).view((*self._shape, *leaf.shape))
 
-    def copies(self, rows: Refs) -> dict[Path, Any]:
+    def copies(self, rows: Refs) -> list[Any]:
         """These rows of each column. A compressed one's are decoded only when they are needed."""
         table, schema = self._table, self._table.require_schema()
         pairs = zip(schema.leaves, table.columns, strict=True)
@@ -68,7 +73,7 @@ class Views:
             if leaf.path not in copies:
                 self._copies.add(copy := _LazyCopy(partial(self._read, leaf), rows.ravel()))
                 copies[leaf.path] = self._deferred(leaf, rows.shape, copy.read, copy.write)
-        return copies
+        return [copies[leaf.path] for leaf in schema.leaves]
 
     def freeze_copies(self) -> None:
         """Decodes the copies that are still in use. It must come before any change to the table."""
@@ -82,7 +87,7 @@ class Views:
         place. A deferred one goes on if the table is the same, and otherwise refuses.
         """
         self.freeze_copies()
-        self._addresses, self._columns, self._shown = {}, {}, None
+        self._addresses, self._columns, self._shown = {}, [], None
         self._is_replaced = other is not self
         for hook in self._table.store.guard.before_write if self._lent else ():
             hook(replaced, slice(None))  # A save may still be reading them.
@@ -91,7 +96,8 @@ class Views:
             if schema is None or path not in schema.by_path:
                 continue
             new = table.columns[c := schema.by_path[path]]
-            if isinstance(new, np.ndarray) and (new.shape, new.dtype) == (lent.shape, lent.dtype):
+            is_alike = (new.shape, new.dtype) == (lent.shape, lent.dtype) and c not in schema.texts
+            if is_alike and isinstance(new, np.ndarray):
                 _copy_changes(new, lent)
                 table.columns[c], other._lent[path] = lent.view(), lent
 
