@@ -1,6 +1,7 @@
 """Copies between SB3's buffers and ours, and into other sizes, env counts and codecs."""
 
 from copy import deepcopy
+from itertools import product
 
 import numpy as np
 import pytest
@@ -85,9 +86,11 @@ def test_the_plain_class_takes_an_n_step_buffer():
 def test_from_sb3_names_the_right_class():
     with pytest.raises(TypeError, match=r"HerReplayBuffer\.from_sb3"):
         ReplayBuffer.from_sb3(played(her.HerReplayBuffer, goal_env("points"), 1))
-    for cls in NStepReplayBuffer, HerReplayBuffer:
+    for cls, source in product(
+        (NStepReplayBuffer, HerReplayBuffer), (buffers.ReplayBuffer, ReplayBuffer)
+    ):
         with pytest.raises(TypeError, match=r"sb3\.ReplayBuffer\.from_sb3"):
-            cls.from_sb3(played(buffers.ReplayBuffer, toy_env("vector"), 1))
+            cls.from_sb3(played(source, toy_env("vector"), 1))
     with pytest.raises(TypeError, match="not dict"):
         ReplayBuffer.from_sb3({})
 

@@ -13,6 +13,7 @@ from stable_baselines3.her import GoalSelectionStrategy
 
 from goals import GOAL_TOYS, goal_env
 from oracle import assert_same_bits, assert_same_draws, contents
+from torchxb._io import archive
 from torchxb.sb3 import HerReplayBuffer
 from toys import image_space, toy_env, transitions
 from training import assert_same_weights, new_model
@@ -213,3 +214,19 @@ def test_save_and_resume(truncate, tmp_path):
         return resumed.learn(24, reset_num_timesteps=False)
 
     assert_trains_as_sb3s(sb3.DQN, "pictures", {"copy_info_dict": True}, run=run)
+
+
+def test_a_save_holds_the_episodes_of_the_moment_that_it_began(tmp_path, monkeypatch):
+    env = goal_env("pictures")
+    (buffer,) = filled(env, [HerReplayBuffer])
+    before, write = everything(buffer), archive.write
+
+    def write_after_more_steps(*arguments):
+        for transition in transitions(env, 7):
+            buffer.add(*transition)
+        buffer.reset()
+        write(*arguments)
+
+    monkeypatch.setattr(archive, "write", write_after_more_steps)
+    buffer.save(tmp_path / "saved")
+    assert_same_bits(everything(HerReplayBuffer.load(tmp_path / "saved")), before)

@@ -145,6 +145,12 @@ def test_a_loaded_buffer_takes_the_models_n_steps_and_gamma(saved, wanted, algor
     assert_same_draws(buffer, expected, lambda each: each.sample(64)[:5])
 
 
+def test_an_n_step_subclass_takes_a_one_step_pickle(tmp_path):
+    cls = type("Mine", (ours.NStepReplayBuffer,), {})
+    buffer = handed_over(dqn(algorithm=DQN).learn(20), dqn(cls, n_steps=5, gamma=0.5), tmp_path)
+    assert (type(buffer), buffer.n_steps, buffer.gamma) == (cls, 5, 0.5)
+
+
 def test_a_buffer_with_no_n_step_returns_is_refused_by_an_n_step_model(tmp_path):
     with pytest.raises(ValueError, match="the model has n_steps=3"):
         handed_over(dqn(sb3.HerReplayBuffer), dqn(n_steps=3), tmp_path)

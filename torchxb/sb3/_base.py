@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from gymnasium import spaces
-from stable_baselines3.common.buffers import BaseBuffer
+from stable_baselines3.common.buffers import BaseBuffer, DictReplayBuffer, DictRolloutBuffer
 from stable_baselines3.common.utils import get_device
 
 from torchxb._core.array import Column, field_name
@@ -56,6 +56,12 @@ class CompressedBuffer(StoreOwner, BaseBuffer):
         n_envs, rows = positive("n_envs", n_envs), positive("buffer_size", rows)
         BaseBuffer.__init__(self, rows, observation_space, action_space, device, n_envs=n_envs)
         self._attach(Store(options, self.device, self._IN_EPOCHS))
+        if isinstance(self, (DictReplayBuffer, DictRolloutBuffer)) and not self._is_dict:
+            kind = "Rollout" if self._IN_EPOCHS else "Replay"
+            raise AssertionError(
+                f"Dict{kind}Buffer must be used with Dict obs space only: use the class without "
+                "Dict in its name"
+            )
         options.check_fields(self._spaces)
 
     def _attach(self, store: Store) -> None:

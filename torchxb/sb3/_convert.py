@@ -71,8 +71,10 @@ class ConvertibleBuffer(SavedBuffer):
                 f"from_sb3() takes one of SB3's replay buffers, not {type(stock).__name__}"
             )
         is_her = issubclass(cls, HerReplayBuffer)
-        lacks_n_steps = issubclass(cls, buffers.NStepReplayBuffer) and not hasattr(stock, "n_steps")
-        if is_her != (kind is HerReplayBuffer) or lacks_n_steps:
+        # An n-step class puts discounts in its samples, and must not make up the gamma for them.
+        gamma = options.get("gamma", getattr(stock, "gamma", None))
+        lacks_gamma = issubclass(cls, buffers.NStepReplayBuffer) and gamma is None
+        if is_her != (kind is HerReplayBuffer) or lacks_gamma:
             raise TypeError(
                 f"convert a {kind.__name__} with torchxb.sb3.{kind.__name__}.from_sb3()"
             )

@@ -2,7 +2,7 @@
 
 import inspect
 from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from gymnasium import Env
@@ -10,12 +10,6 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from torchxb_kernels.interface import Array
-
-
-class Returns(NamedTuple):
-    last: Array  # For each window, the position of the last step that counts.
-    rewards: Array
-    discounts: Array
 
 
 def n_step_settings(n_steps: Any, gamma: Any, default: tuple[int, float | None]) -> tuple[int, Any]:
@@ -54,9 +48,10 @@ def _building_model() -> Any:
     return None
 
 
-def n_step_returns(rewards: Array, stops: Array, gamma: float) -> Returns:
+def n_step_returns(rewards: Array, stops: Array, gamma: float) -> tuple[Array, Array, Array]:
     """Sums each row of `rewards` up to and including its first stop. Overwrites `stops`.
 
+    Returns the position of each row's last step that counts, the sums and the discounts.
     The operations and their dtypes are SB3's, so that the bits are too.
     """
     steps = np.arange(rewards.shape[1])
@@ -64,4 +59,4 @@ def n_step_returns(rewards: Array, stops: Array, gamma: float) -> Returns:
     last = stops.argmax(axis=1)[:, None]
     discounted = rewards * gamma ** steps.astype(np.float32) * (steps <= last)
     discounts = gamma ** (last + 1).astype(np.float32)
-    return Returns(last[:, 0], discounted.sum(axis=1, keepdims=True), discounts)
+    return last[:, 0], discounted.sum(axis=1, keepdims=True), discounts

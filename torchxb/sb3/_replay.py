@@ -99,10 +99,6 @@ class ReplayBuffer(ConvertibleBuffer, buffers.ReplayBuffer):
         super()._restore(state, store, columns)
         self._may_have_restarted = True
 
-    def _arguments(self) -> dict[str, Any]:
-        values = super()._arguments().items()
-        return {name: v.item() if isinstance(v, np.generic) else v for name, v in values}
-
     def add(
         self,
         obs: Any,
@@ -329,14 +325,6 @@ class DictReplayBuffer(ReplayBuffer, buffers.DictReplayBuffer):
         def sample(  # type: ignore[override]
             self, batch_size: int, env: VecNormalize | None = None
         ) -> DictReplayBufferSamples: ...
-
-    def _allocate(self, action_dtype: Any) -> None:
-        if not self._is_dict:
-            raise AssertionError(
-                "DictReplayBuffer must be used with Dict obs space only: use the class without "
-                "Dict in its name"
-            )
-        super()._allocate(action_dtype)
 
 
 class NStepReplayBuffer(ReplayBuffer, buffers.NStepReplayBuffer):

@@ -15,7 +15,7 @@ from torchxb.sb3._replay import ReplayBuffer
 
 _KINDS = "ReplayBuffer", "NStepReplayBuffer", "HerReplayBuffer", "PrioritizedReplayBuffer"
 # These describe the stored transitions, or the progress of training, and not the model.
-_FROM_LOADED = "optimize_memory_usage", "beta"
+_FROM_LOADED = {"optimize_memory_usage", "beta"}
 
 
 def is_archive(path: Any) -> bool:
@@ -70,7 +70,7 @@ def _compressed(loaded: Any, earlier: Any, options: Options) -> Any:
     cls, arguments = our_class(cls.__name__), {}
     if _is_beyond_sb3(earlier):
         cls, arguments = type(earlier), earlier._arguments()
-        arguments = {k: v for k, v in arguments.items() if not _is_kept(loaded, k)}
+        arguments |= {n: getattr(loaded, n, arguments[n]) for n in _FROM_LOADED & arguments.keys()}
     if (
         type(loaded) is cls
         and arguments.items() <= loaded._arguments().items()
@@ -78,10 +78,6 @@ def _compressed(loaded: Any, earlier: Any, options: Options) -> Any:
     ):
         return _with_options(loaded, options)
     return cls.from_sb3(loaded, **arguments, **vars(options))
-
-
-def _is_kept(loaded: Any, argument: str) -> bool:
-    return argument in _FROM_LOADED and hasattr(loaded, argument)
 
 
 def _is_beyond_sb3(buffer: Any) -> bool:

@@ -223,11 +223,3 @@ class DictRolloutBuffer(RolloutBuffer, buffers.DictRolloutBuffer):
         def get(  # type: ignore[override]
             self, batch_size: int | None = None
         ) -> Generator[DictRolloutBufferSamples, None, None]: ...
-
-    def _allocate(self, action_dtype: Any) -> None:
-        if not self._is_dict:
-            raise AssertionError(
-                "DictRolloutBuffer must be used with Dict obs space only: use the class without "
-                "Dict in its name"
-            )
-        super()._allocate(action_dtype)
