@@ -43,6 +43,11 @@ class SavedBuffer(CompressedBuffer):
         :raises OSError: If the file cannot be written
         :raises ValueError: If an attribute is neither plain data nor listed in `not_saved`
         """
+        if isinstance(self, HerReplayBuffer) and self.copy_info_dict:
+            raise ValueError(
+                "with copy_info_dict the buffer holds arbitrary objects, which this format cannot: "
+                "use the model's save_replay_buffer(), or pickle"
+            )
         with self._store.lock:
             columns = self._saved_columns()
             state = snapshot.capture(self._store, columns) | {

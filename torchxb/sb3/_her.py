@@ -18,7 +18,6 @@ from typing_extensions import Unpack
 from torchxb._core.array import Column
 from torchxb._core.options import OptionValues
 from torchxb._core.values import conform
-from torchxb._io.atomic import FilePath
 from torchxb._store.store import Store
 from torchxb.sb3._base import Columns
 from torchxb.sb3._files import SavedBuffer
@@ -35,14 +34,16 @@ class HerReplayBuffer(DictReplayBuffer, her.HerReplayBuffer):
     :param buffer_size: The capacity in transitions, over all environments
     :param observation_space: A Dict space with the keys `achieved_goal` and `desired_goal`
     :param action_space: The space of one action
-    :param env: The environment, whose `compute_reward` scores new goals
+    :param env: The environment, whose `compute_reward` scores new goals. Files and pickles leave
+        it out, so call `set_env` after loading one
     :param device: Where samples go
     :param n_envs: The number of environments. Each `add` takes a step of them all
     :param optimize_memory_usage: Only changes the random draws, to match SB3's
     :param handle_timeout_termination: Whether samples treat a time limit as not done
     :param n_sampled_goal: The relabelled transitions in a batch for each real one
     :param goal_selection_strategy: Where new goals come from: `future`, `final` or `episode`
-    :param copy_info_dict: Whether to keep each step's info for `compute_reward`
+    :param copy_info_dict: Whether to keep each step's info for `compute_reward`. Then only a
+        pickle can hold the buffer, and `save` raises ValueError
     :param options: Keyword options of `ReplayBuffer`, such as `codec` and `max_bytes`
     :raises ValueError: If the space lacks a goal, its two goals differ in shape, or the model
         that builds the buffer has `n_steps` above 1
@@ -83,16 +84,8 @@ class HerReplayBuffer(DictReplayBuffer, her.HerReplayBuffer):
         if options.keys() & {"n_steps", "gamma"}:
             raise TypeError("HerReplayBuffer has no n-step returns: leave out n_steps and gamma")
         self.goal_selection_strategy = _strategy(goal_selection_strategy)
-        super().__init__(
-            buffer_size,
-            observation_space,
-            action_space,
-            device,
-            n_envs,
-            optimize_memory_usage,
-            handle_timeout_termination,
-            **options,
-        )
+        sb3_arguments = device, n_envs, optimize_memory_usage, handle_timeout_termination
+        super().__init__(buffer_size, observation_space, action_space, *sb3_arguments, **options)
         if self.n_steps > 1:
             raise ValueError(
                 f"HerReplayBuffer has no n-step returns, and the model has n_steps={self.n_steps}: "
@@ -119,11 +112,6 @@ class HerReplayBuffer(DictReplayBuffer, her.HerReplayBuffer):
         for name in _EPISODE_COLUMNS:
             setattr(self, name, np.zeros((self.buffer_size, self.n_envs), np.int64))
 
-    def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__()
-        state["attributes"] |= self._arguments()  # The strategy goes by its name.
-        return state
-
     def _extra_state(self) -> dict[str, Any]:
         return {
             "current_ep_start": self._current_ep_start.tolist(),
@@ -139,20 +127,6 @@ class HerReplayBuffer(DictReplayBuffer, her.HerReplayBuffer):
         rows = self.ep_start, self.ep_length, self._current_ep_start
         if not all(0 <= array.min() <= array.max() < self.buffer_size for array in rows):
             raise ValueError("an episode lies outside the buffer")
-
-    def save(self, path: FilePath) -> None:
-        """Like `ReplayBuffer.save`, but leaves out the env: call `set_env` after `load`.
-
-        :param path: The file's name. `~` is expanded, and no suffix is added
-        :raises OSError: If the file cannot be written
-        :raises ValueError: With `copy_info_dict`, since a file cannot hold arbitrary objects
-        """
-        if self.copy_info_dict:
-            raise ValueError(
-                "with copy_info_dict the buffer holds arbitrary objects, which this format cannot: "
-                "use the model's save_replay_buffer(), or pickle"
-            )
-        super().save(path)
 
     def _arguments(self) -> dict[str, Any]:
         strategy = self.goal_selection_strategy.name.lower()
@@ -246,7 +220,7 @@ class HerReplayBuffer(DictReplayBuffer, her.HerReplayBuffer):
                 "Unable to sample before the end of the first episode. Set learning_starts above "
                 "the length of the longest episode, times the number of environments."
             )
-        ranks = self._randint(len(lengths) - len(gaps), count)
+        ranks = np.random.randint(len(lengths) - len(gaps), size=count)
         slots: Array = ranks + np.searchsorted(gaps - np.arange(len(gaps)), ranks, side="right")
         return slots
 

@@ -89,18 +89,9 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     ) -> None:
         # Both are kept under their public names, which are what a pickle holds.
         vars(self).update(alpha=exponent("alpha", alpha), beta=exponent("beta", beta))
-        super().__init__(
-            buffer_size,
-            observation_space,
-            action_space,
-            device,
-            n_envs,
-            optimize_memory_usage,
-            handle_timeout_termination,
-            n_steps=n_steps,
-            gamma=gamma,
-            **options,
-        )
+        sb3_arguments = device, n_envs, optimize_memory_usage, handle_timeout_termination
+        keywords: dict[str, Any] = {"n_steps": n_steps, "gamma": gamma, **options}
+        super().__init__(buffer_size, observation_space, action_space, *sb3_arguments, **keywords)
 
     def _attach(self, store: Store) -> None:
         super()._attach(store)

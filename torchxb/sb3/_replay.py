@@ -22,6 +22,7 @@ from torchxb.sb3._n_step import n_step_returns, n_step_settings
 from torchxb_kernels.interface import Array, Assignment
 from torchxb_kernels.selection import Masked
 
+# With this, `Store.draw` gives the same numbers as `np.random.randint`, with less overhead.
 _global_bits = np.random.get_bit_generator  # type: ignore[attr-defined]
 
 
@@ -206,26 +207,22 @@ class ReplayBuffer(ConvertibleBuffer, buffers.ReplayBuffer):
                 raise ValueError(
                     "cannot sample from an empty buffer (high <= 0): add() to it first"
                 )
-            return self._randint(size, batch_size)
+            return self._store.draw(_global_bits(), size, batch_size)
         if size == 1 and batch_size:
             raise ValueError(
                 "optimize_memory_usage never draws the oldest row, and this buffer has only one "
                 "(low >= high): make it larger"
             )
-        rows: Array = self._randint(size - 1, batch_size) + 1 + self.pos
+        rows: Array = np.random.randint(1, size, batch_size) + self.pos
         return rows % size
 
-    def _randint(self, bound: int, count: int) -> Array:
-        """Draws the same numbers as `np.random.randint(0, bound, count)`, with less overhead."""
-        return self._store.draw(_global_bits(), bound, count)
-
     def _get_samples(self, batch_inds: Any, env: VecNormalize | None = None) -> Any:
-        return self._samples_at(batch_inds, self._randint(self.n_envs, len(batch_inds)), env)
+        envs = self._store.draw(_global_bits(), self.n_envs, len(batch_inds))
+        return self._samples_at(batch_inds, envs, env)
 
     def _samples_at(self, rows: Array, envs: Array, env: VecNormalize | None) -> Any:
         if self.n_steps != 1:
             return self._n_step_samples(rows, envs, env)
-        index: list[Any] = [rows, envs]
         with self._store.lock:
             # This reads as `dones * (1 - timeouts)`: a time limit is not the end of the task.
             dones = Masked(self.dones[..., None], self.timeouts[..., None])
@@ -234,8 +231,8 @@ class ReplayBuffer(ConvertibleBuffer, buffers.ReplayBuffer):
             if self._is_dict:
                 columns[:2] = self._observation_columns()
             if env is None and rewards.ndim == 3:
-                return self._named(self._tensors(columns, index))
-            *observed, actions, ends, rewards = self._store.take(columns, index)
+                return self._named(self._tensors(columns, [rows, envs]))
+            *observed, actions, ends, rewards = self._store.take(columns, (rows, envs))
             return self._to_samples(observed, actions, ends, rewards, env)
 
     def _n_step_samples(self, rows: Array, envs: Array, env: VecNormalize | None) -> Any:

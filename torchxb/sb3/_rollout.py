@@ -1,6 +1,7 @@
 """Buffers for on-policy algorithms."""
 
 from collections.abc import Generator, Mapping
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -107,9 +108,11 @@ class RolloutBuffer(CompressedBuffer, buffers.RolloutBuffer):
 
     def _add_row(self, *step: Any) -> None:
         """Takes the observation, and then a value for each name in `_ADDED`."""
-        obs, action, reward, start, value, *rest = on_host(step)
+        obs, action, reward, start, value, log_prob, *rest = on_host(step)
         values = self._dict_values(obs) if self._is_dict else [obs]
-        values += action, reward, start, as_array(value).ravel(), *map(as_array, rest)
+        values += action, reward, start, as_array(value).ravel(), as_array(log_prob)
+        if rest:
+            values += map(as_array, rest)
         with self._store.lock:
             if self.pos >= self.buffer_size or self.generator_ready:
                 raise IndexError(
@@ -117,7 +120,7 @@ class RolloutBuffer(CompressedBuffer, buffers.RolloutBuffer):
                     "the rollout is complete, so reset() it before adding more"
                 )
             columns = self._unnest(self.observations)
-            columns += [getattr(self, name) for name in self._ADDED]
+            columns += attrgetter(*self._ADDED)(self)
             cursor_updates: list[Assignment] = [(self, "pos", self.pos + 1)]
             if self.pos + 1 == self.buffer_size:
                 cursor_updates.append((self, "full", True))

@@ -74,16 +74,8 @@ class RecurrentRolloutBuffer(RolloutBuffer, buffers.RecurrentRolloutBuffer):
             )
         self.hidden_state_shape = hidden_state_shape
         self.seq_start_indices = self.seq_end_indices = None
-        super().__init__(
-            buffer_size,
-            observation_space,
-            action_space,
-            device,
-            gae_lambda,
-            gamma,
-            n_envs,
-            **options,
-        )
+        sb3_arguments = device, gae_lambda, gamma, n_envs
+        super().__init__(buffer_size, observation_space, action_space, *sb3_arguments, **options)
 
     def _allocate(self, action_dtype: Any) -> None:
         super()._allocate(action_dtype)
