@@ -252,3 +252,21 @@ def test_anything_at_all_is_stored_as_sb3_would_or_refused(toy, position, value)
         step[position] = np.array(value)
         game.twins.theirs.add(*step)
     game.finish()
+
+
+@both_kinds
+def test_sizes_and_devices_as_people_type_them(our_class):
+    buffer = our_class(1e3, IMAGE, ACTIONS, device="auto", n_envs=1.0)
+    assert repr((buffer.buffer_size, buffer.n_envs)) == "(1000, 1)"
+    buffer.device = "auto"
+    assert buffer.stats().capacity == 1000
+
+
+@both_kinds
+@pytest.mark.parametrize("length", [3, 300], ids=["small", "compressed"])
+def test_a_number_too_large_for_float16_is_refused(our_class, length):
+    buffer = our_class(4, spaces.Box(0, 1, (length,), np.float16), ACTIONS)
+    obs = np.full((1, length), 70_000, np.float32)
+    with pytest.raises(ValueError, match="cannot store observations"):
+        buffer.add(*replay_step(obs, obs) if our_class is ReplayBuffer else rollout_step(obs))
+    assert buffer.size() == 0

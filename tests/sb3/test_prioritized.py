@@ -81,7 +81,8 @@ def test_a_batch_holds_the_transitions_of_its_ids(toy, n_steps, monkeypatch):
     batch = buffer.sample(100, normalizer)
     rows, envs = np.divmod(batch.ids.numpy() % 24, 2)
     monkeypatch.setattr(np.random, "randint", lambda *_, **__: envs)
-    monkeypatch.setattr(ReplayBuffer, "_randint", lambda *_: envs)
+    if isinstance(uniform, ReplayBuffer):
+        uniform._store.draw = lambda *_: envs
     assert_same_bits(batch[:-2], tuple(uniform._get_samples(rows, normalizer)))
 
 
