@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from gymnasium import spaces
-from typing_extensions import Unpack
+from typing_extensions import Self, Unpack
 
 from torchxb._core.options import OptionValues
 from torchxb._io.archive import refusing_damage

@@ -8,12 +8,12 @@ the infos that it may read are gone.
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import asdict
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import numpy as np
 from stable_baselines3.common import buffers
 from stable_baselines3.her import HerReplayBuffer
-from typing_extensions import Unpack
+from typing_extensions import Self, Unpack
 
 from torchxb._core import attributes
 from torchxb._core.chunks import in_chunks, regroup

@@ -3,11 +3,12 @@
 import inspect
 import math
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import torch
 from stable_baselines3.common.utils import get_device
 from stable_baselines3.her import HerReplayBuffer
+from typing_extensions import Self
 
 from torchxb._core import attributes
 from torchxb._core.array import Column
