@@ -18,7 +18,7 @@ from gymnasium import spaces
 
 from oracle import assert_same_bits, assert_same_contents
 from torchxb import PrioritizedSampler, TensorBuffer
-from torchxb._io import archive, atomic, frozen_rows
+from torchxb._io import archive, atomic, frozen_rows, snapshot
 from torchxb.sb3 import HerReplayBuffer, ReplayBuffer
 from toys import noise
 from twins import filled
@@ -281,7 +281,8 @@ def test_a_tensor_buffer_s_save_reads_none_of_the_unused_capacity(path, monkeypa
         return rows_in_use(array)
 
     buffer, searched, rows_in_use = roomy(TensorBuffer), [], frozen_rows.rows_in_use
-    monkeypatch.setattr(frozen_rows, "rows_in_use", counting)
+    for module in frozen_rows, snapshot:
+        monkeypatch.setattr(module, "rows_in_use", counting)
     buffer.save(path)
     pickle.dumps(buffer)
     assert 0 < sum(searched) < 3_000_000  # The columns take 120 MB and more.

@@ -8,20 +8,18 @@ if all is in memory, so it is done only while the process is seen to read from t
 
 import ctypes
 import mmap
-import struct
 import sys
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from torchxb._core.array import CompressedArray, reader_of, refs_of
+from torchxb._core.array import CompressedArray, by_field, reader_of, refs_of, stored_array
 from torchxb._core.disk import region_of
 from torchxb._core.lock import Guard
-from torchxb_kernels.format import KINDS, LINK, MAX_CHAIN, RECORD_HEADER, STACK_HEADER
-from torchxb_kernels.interface import Array, Refs
+from torchxb_kernels.format import FILTERED, KINDS, LINK, MAX_CHAIN, RECORD_HEADER, STACK_HEADER
+from torchxb_kernels.interface import Refs
 from torchxb_kernels.page_table import PageTable
-from torchxb_kernels.reference.records import read_stack
 from torchxb_kernels.selection import Masked
 
 if sys.platform != "win32":
@@ -31,8 +29,10 @@ if sys.platform != "win32":
     _madvise = ctypes.PyDLL(None).madvise
     _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
-_USUAL_STACK_BYTES = STACK_HEADER.size + 4 * LINK.size
-_RECORD_START_BYTES = RECORD_HEADER.size + LINK.size  # What it takes to find a record's base.
+_BASE_COUNTS = np.bincount([kind for kind, info in KINDS.items() if info.bases], minlength=256)
+_ALL_MEMORY = ctypes.c_char * (sys.maxsize // 2)
+_LONG_RUN_ROWS = 64  # The system's own reading ahead suits so many rows that lie together.
+_HEADER_BYTES = 32  # This covers a record's header and link, and a stack of up to seven frames.
 
 
 def prefetch_batches(guard: Guard) -> None:
@@ -43,115 +43,87 @@ def prefetch_batches(guard: Guard) -> None:
 
 class _Prefetcher:
     def __init__(self) -> None:
-        self._disk_reads = _disk_reads()
+        self._disk_reads = -1
 
     def __call__(self, columns: list[Any], index: Any) -> None:
-        """A bad index or a damaged record is left for the read itself to report."""
-        with suppress(LookupError, ValueError, struct.error):
-            if self._has_read() or self._probe_reads(columns, index):
-                _fetch(columns, index)
+        if index is None:
+            index = np.indices(refs_of(columns[0]).shape)
+        # An unusual index is read without help, and the read itself reports a bad one.
+        with suppress(AttributeError, LookupError, TypeError, ValueError):
+            if self._has_read() or self._is_first_item_cold(columns[0], index):
+                _fetch(columns, tuple(index))
 
     def _has_read(self) -> bool:
-        before, self._disk_reads = self._disk_reads, _disk_reads()
+        """Whether the process has read from a disk, or waited for one, since the last call."""
+        usage = resource.getrusage(resource.RUSAGE_SELF)
+        before, self._disk_reads = self._disk_reads, usage.ru_inblock + usage.ru_majflt
         return self._disk_reads != before
 
-    def _probe_reads(self, columns: list[Any], index: Any) -> bool:
-        """Touches the batch's first item, and says whether that had to come from the disk."""
-        first = tuple([entry.item(0) for entry in index]) if _is_plain(index) else ()
-        for column in columns:
-            if type(column) is CompressedArray:
-                ref = refs_of(column)[first].item(0)
-                if self._has_read():
-                    return True
-                table = reader_of(column).table
-                table.pages[ref >> table.shift].item(ref % table.page_bytes)
-                break
-        else:
-            next(iter(_arrays_of(columns[0])))[first].item(0)
+    def _is_first_item_cold(self, column: Any, index: Any) -> bool:
+        value = stored_array(column)[(*[at.item(0) for at in index], ...)].item(0)
+        if type(column) is CompressedArray and value:
+            table = reader_of(column).table
+            table.pages[value >> table.shift].item(value % table.page_bytes)
         return self._has_read()
 
 
-def _disk_reads() -> int:
-    """A count that rises whenever this process reads from a disk, or waits for one in a fault."""
-    usage = resource.getrusage(resource.RUSAGE_SELF)
-    return usage.ru_inblock + usage.ru_majflt
-
-
-def _is_plain(index: Any) -> bool:
-    return bool(index) and all(type(at) is np.ndarray and at.dtype.kind == "i" for at in index)
-
-
-def _arrays_of(column: Any) -> tuple[Array, ...]:
-    if type(column) is Masked:
-        return column.values, column.flags
-    return (refs_of(column) if type(column) is CompressedArray else column,)
-
-
-def _fetch(columns: list[Any], index: Any) -> None:
-    requests = _Requests()
-    arrays = [array for column in columns for array in _arrays_of(column)]
-    for array in filter(region_of, arrays) if _is_plain(index) else ():
-        steps = list(zip(index, array.strides, strict=False))
-        offsets = sum(at.astype(np.int64) * stride for at, stride in steps)
-        requests.ask_for_all(array.ctypes.data + np.ravel(offsets), steps[-1][1])
-    stacks: dict[PageTable, set[int]] = {}
+def _fetch(columns: list[Any], index: tuple[Refs, ...]) -> None:
+    rows = np.ravel_multi_index(index, columns[0].shape[: len(index)], "wrap").ravel()
+    if rows.size * 2 > np.ptp(rows) > _LONG_RUN_ROWS:
+        return
+    asked: set[tuple[int, int]] = set()
     for column in columns:
-        if type(column) is CompressedArray:
-            refs, table = refs_of(column)[tuple(index or ())], reader_of(column).table
-            if not _is_dense(refs := refs[refs != 0]):
-                stacks.setdefault(table, set()).update(refs.tolist())
-    for table, offsets in stacks.items():
-        for at in offsets:
-            requests.ask_for_stored(table, at, _USUAL_STACK_BYTES)
-    level = {table: _ask_for_records(requests, table, stacks[table]) for table in stacks}
-    for _ in range(MAX_CHAIN):
-        level = {table: _ask_for_bases(requests, table, level[table]) for table in level}
+        for array in column if type(column) is Masked else [stored_array(column)]:
+            if region_of(array) is not None:
+                row_bytes = array.strides[len(index) - 1]
+                _ask(asked, array.ctypes.data + rows * row_bytes, row_bytes)
+    level = {}
+    for field, members in by_field(columns).items():
+        level[field.table] = np.concatenate([refs_of(columns[c])[index].ravel() for c in members])
+        _ask(asked, _addresses(field.table, level[field.table]), _HEADER_BYTES)
+    for depth in range(MAX_CHAIN + 1):
+        for table, offsets in level.items():
+            if depth:
+                sizes = np.minimum(_peek(table, offsets + 1, "<u4"), table.item_bytes)
+                _ask(asked, _addresses(table, offsets), RECORD_HEADER.size + sizes)
+            level[table] = _linked_from(table, offsets, are_stacks=not depth)
+            _ask(asked, _addresses(table, level[table]), _HEADER_BYTES)
 
 
-def _is_dense(offsets: Refs) -> bool:
-    """Whether they lie so close together that the system's own reading ahead suits them."""
-    return not offsets.size or int(np.ptp(offsets)) < offsets.size * mmap.PAGESIZE // 2
+def _linked_from(table: PageTable, offsets: Refs, are_stacks: bool) -> Refs:
+    """The offsets of the records that these stacks or records have links to."""
+    counts, header = _peek(table, offsets, "u1"), STACK_HEADER if are_stacks else RECORD_HEADER
+    if are_stacks:
+        counts += _peek(table, offsets + 1, "u1") & FILTERED != 0
+    else:
+        counts = _BASE_COUNTS[counts]
+    owners, places = np.nonzero(np.arange(counts.max(initial=0)) < counts[:, None])
+    links = _peek(table, offsets[owners] + header.size + places * LINK.size, "<u4")
+    return np.array(sorted(set((offsets[owners] - links)[links != 0].tolist())), np.int64)
 
 
-def _ask_for_records(requests: "_Requests", table: PageTable, stacks: set[int]) -> list[int]:
-    """Asks for the start of each record of these stacks, and returns the records' offsets."""
-    records = []
-    for ref in stacks:
-        for at in filter(None, read_stack(table, ref).records):
-            requests.ask_for_stored(table, at, _RECORD_START_BYTES)
-            records.append(at)
-    return list(dict.fromkeys(records))
+def _addresses(table: PageTable, offsets: Refs) -> Refs:
+    """Where these offsets are in memory, or 0 for one that no page holds, as after damage."""
+    numbers, within = np.divmod(offsets, table.page_bytes)
+    found, starts, sizes = table.entries[numbers % len(table.entries)].T
+    return np.where((found == numbers) & (numbers > 0) & (within < sizes), starts + within, 0)
 
 
-def _ask_for_bases(requests: "_Requests", table: PageTable, records: list[int]) -> list[int]:
-    """Asks for the rest of these records and the start of their bases, and returns the bases."""
-    bases: list[int] = []
-    for at in records:
-        page, within = table.pages[at >> table.shift], at % table.page_bytes
-        kind, size = RECORD_HEADER.unpack_from(page.data, within)
-        requests.ask_for_stored(table, at, RECORD_HEADER.size + size)
-        if KINDS[kind].bases:
-            bases.append(at - LINK.unpack_from(page.data, within + RECORD_HEADER.size)[0])
-            requests.ask_for_stored(table, bases[-1], _RECORD_START_BYTES)
-    return list(dict.fromkeys(bases))
+def _peek(table: PageTable, offsets: Refs, dtype: str) -> Refs:
+    """The number at each offset, or 0. The pages lie anywhere, so it indexes memory as a whole."""
+    addresses, values = _addresses(table, offsets), np.zeros(len(offsets), np.int64)
+    if (is_held := addresses != 0).any():
+        first = int(addresses[is_held].min())
+        size = int(addresses.max()) - first + 1
+        memory: Any = _ALL_MEMORY.from_address(first)
+        values[is_held] = np.ndarray(size, dtype, memory, strides=(1,))[addresses[is_held] - first]
+    return values
 
 
-class _Requests:
-    """Tells the system which of its pages will be needed, each of them once."""
-
-    def __init__(self) -> None:
-        self._asked: set[int] = set()
-
-    def ask_for(self, address: int, size: int) -> None:
-        first, last = address // mmap.PAGESIZE, (address + size - 1) // mmap.PAGESIZE
-        if first not in self._asked or last not in self._asked or last > first + 1:
-            self._asked.update((first, last))
-            _madvise(first * mmap.PAGESIZE, (last + 1 - first) * mmap.PAGESIZE, mmap.MADV_WILLNEED)
-
-    def ask_for_all(self, addresses: Refs, size: int) -> None:
-        for address in () if _is_dense(addresses) else addresses.tolist():
-            self.ask_for(address, size)
-
-    def ask_for_stored(self, table: PageTable, at: int, size: int) -> None:
-        address = table.entries.item((at >> table.shift) % len(table.entries), 1)
-        self.ask_for(address + at % table.page_bytes, min(size, table.page_bytes))
+def _ask(asked: set[tuple[int, int]], addresses: Refs, sizes: Refs | int) -> None:
+    """Has the system start to read these bytes, but for the runs of pages already `asked` for."""
+    firsts, ends = addresses // mmap.PAGESIZE, (addresses + sizes - 1) // mmap.PAGESIZE + 1
+    runs = set(zip(firsts.tolist(), (ends - firsts).tolist(), strict=True)) - asked
+    asked |= runs
+    for first, count in sorted(runs):
+        _madvise(first * mmap.PAGESIZE, count * mmap.PAGESIZE, mmap.MADV_WILLNEED)

@@ -8,16 +8,17 @@ import io
 import json
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import IO, Any, NamedTuple
 
 import numpy as np
+from zlib_ng.zlib_ng import crc32
 
 from torchxb._core.errors import FormatError
 from torchxb._core.stats import format_bytes
 from torchxb._io.atomic import FilePath, replace_file
-from torchxb._io.mapped import MappedFile
+from torchxb._io.mapped import MappedFile, MappedPieces
 from torchxb._io.members import Member, Reader, write_members
 from torchxb_kernels.interface import Array
 
@@ -55,19 +56,6 @@ class Streamed(NamedTuple):
     piece: int | None = None  # With this it is read back as a list of byte arrays of that size.
 
 
-class Deferred(NamedTuple):
-    """A part of a tree that takes long to work out, and so is left until the lock is released."""
-
-    for_file: Callable[[], Any]
-    in_memory: Callable[[], Any]
-
-
-class MappedPieces(list[Array]):
-    """A list of byte arrays in a mapped file, which `read` has not looked at."""
-
-    to_verify: Member | None  # Whoever uses them must check this member's checksum, if any.
-
-
 def write(path: FilePath, tree: dict[str, Any]) -> None:
     """Replaces `path` in one step, or raises and leaves it as it was."""
     replace_file(path, lambda file: write_to(file, tree))
@@ -77,6 +65,7 @@ def write_to(file: IO[bytes], tree: dict[str, Any]) -> None:
     """Writes to an empty file that can also be read, such as an `io.BytesIO`.
 
     A list of byte arrays, all of one length but for a shorter last one, is stored as one array.
+    A function stands for its result. It is called before any array is written.
     """
     arrays: list[tuple[dict[str, Any], Iterable[Array]]] = []
     content = _without_arrays(tree, [], arrays)
@@ -121,10 +110,6 @@ def read(source: FilePath | io.BytesIO, mmap: bool = False, verify: bool = True)
         return tree
 
 
-def is_storable(dtype: np.dtype[Any]) -> bool:
-    return dtype.str in _DTYPES
-
-
 def check_version(version: Any) -> None:
     if type(version) is not int or version < 1:
         raise FormatError("this is not a saved torchxb buffer: it has no format version")
@@ -152,8 +137,8 @@ def refusing_damage(subject: str = "the saved buffer is") -> Iterator[None]:
 
 def _without_arrays(node: Any, at: list[Any], arrays: list[Any]) -> Any:
     """Copies `node` with None for each array, and appends its entry and parts to `arrays`."""
-    if isinstance(node, Deferred):
-        return _without_arrays(node.for_file(), at, arrays)
+    if callable(node):
+        node = node()
     if isinstance(node, Padded):
         rows = node.array[: max(node.rows, 1)]
         node = Streamed(rows.dtype, rows.shape, [rows], length=len(node.array))
@@ -163,7 +148,7 @@ def _without_arrays(node: Any, at: list[Any], arrays: list[Any]) -> Any:
         piece = max(len(node[0]), _MIN_PIECE_BYTES)
         node = Streamed(node[0].dtype, (sum(map(len, node)),), node, piece=piece)
     if isinstance(node, Streamed):
-        if not is_storable(node.dtype):
+        if node.dtype.str not in _DTYPES:
             raise TypeError(f"cannot save {'/'.join(map(str, at))}: its dtype is {node.dtype}")
         entry = {"at": at, "dtype": node.dtype.str, "shape": node.shape}
         optional = {"length": node.length, "piece": node.piece}
@@ -210,12 +195,12 @@ def _read_array(
     if min(shape, default=0) < 0 or math.prod(shape) * dtype.itemsize != member.size:
         raise ValueError(f"{member.name} has {member.size:,} bytes, which do not fit its shape")
     result: Any
+    data: Any = None if mapped is None else mapped.array()[member.start :][: member.size]
     if "piece" in entry:
         if entry["piece"] < _MIN_PIECE_BYTES:
             raise ValueError(f"{member.name} is cut into impossible pieces")
         starts = range(0, member.size, entry["piece"])
-        if mapped is not None:
-            data = mapped.array()[member.start : member.start + member.size]
+        if data is not None:
             pieces = MappedPieces(data[at : at + starts.step] for at in starts)
             pieces.to_verify = member if verify else None
             return pieces
@@ -227,9 +212,8 @@ def _read_array(
         try:
             if mapped is not None:
                 if verify:
-                    file.check(member, _CHUNK_BYTES)
-                column = mapped.column(file.fileno(), member.start, member.size, whole, dtype)
-                return Padded(column, shape[0])
+                    member.require_checksum(crc32(data))
+                return Padded(mapped.column(member.start, member.size, whole, dtype), shape[0])
             result = Padded(np.zeros(whole, dtype), shape[0])
         except MemoryError:
             if entry["length"] not in stated_lengths:

@@ -11,9 +11,8 @@ from torchxb._core.codecs import expand
 from torchxb._core.errors import FormatError
 from torchxb._core.field import Field
 from torchxb._core.lock import Guard
-from torchxb._io.archive import MappedPieces
 from torchxb._io.frozen_pages import copy_of
-from torchxb._io.mapped import SentPages
+from torchxb._io.mapped import MappedPieces
 from torchxb._io.members import Member
 from torchxb_kernels.interface import Array, Refs
 from torchxb_kernels.page_table import PageTable
@@ -38,15 +37,14 @@ def restore(field: Field, state: dict[str, Any], columns: list[Refs]) -> None:
         raise ValueError(f"the pages of {field.spec.name!r} have impossible counts")
     field.restore_pages(state["head"], pages, uses)
     if not is_taken_unread(state):
-        _check_all(field, pages, refs, saved.to_verify if type(saved) is MappedPieces else None)
-    elif is_checked(field.guard) and not (type(saved) is SentPages and state["is_checked"]):
+        _check_all(field, pages, refs, getattr(saved, "to_verify", None))
+    elif is_checked(field.guard) and not saved.is_checked:
         field.guard.before_read += (_check_batch,)
 
 
 def is_taken_unread(state: dict[str, Any]) -> bool:
     """Whether a field was loaded with `verify=False`, or sent by a process that has it loaded."""
-    pages = state["pages"]
-    return type(pages) is SentPages or (type(pages) is MappedPieces and pages.to_verify is None)
+    return type(state["pages"]) is MappedPieces and state["pages"].to_verify is None
 
 
 def is_checked(guard: Guard) -> bool:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from torchxb._core.lock import Guard
-from torchxb._io.archive import Deferred, Streamed
+from torchxb._io.archive import Streamed
 from torchxb_kernels.interface import Array
 
 _CHUNK_BYTES = 1 << 14
@@ -23,37 +23,11 @@ _CHUNKS_A_READ = 64
 _SCAN_BYTES = 1 << 20
 
 
-def frozen_column(column: Array, end: int | None, guard: Guard) -> Deferred:
-    """The state of a plain column, whose rows from `end` on are known to be zeros."""
-    frozen = _FrozenRows(column, end, guard)
-
-    def streamed() -> Streamed:
-        shape = min(max(frozen.rows_in_use(), 1), len(column)), *column.shape[1:]
-        return Streamed(column.dtype, shape, frozen.parts(shape[0]), len(column))
-
-    def in_memory() -> dict[str, Any]:
-        source, at = streamed(), 0
-        rows = np.empty(source.shape, source.dtype)
-        for part in source.parts:
-            rows[at : at + len(part)] = part
-            at += len(part)
-        return {"field": None, "rows": rows, "length": len(column)}
-
-    return Deferred(lambda: {"field": None, "rows": streamed()}, in_memory)
-
-
-def copied_column(field: str | None, rows: Array, length: int) -> Deferred:
-    """The state of a column of this length, given a copy of its rows that are in use."""
-    return Deferred(
-        lambda: {"field": field, "rows": Streamed(rows.dtype, rows.shape, [rows], length)},
-        lambda: {"field": field, "rows": rows, "length": length},
-    )
-
-
-class _FrozenRows:
+class FrozenRows:
     """Made under the store's lock, and read once without it. See Note [Copy on write]."""
 
     def __init__(self, column: Array, end: int | None, guard: Guard) -> None:
+        """The rows from `end` on are known to be zeros."""
         self.column, self._rows = column, column[:end]
         self._chunk_rows = max(1, _CHUNK_BYTES // max(column[:1].nbytes, 1))
         self._kept: dict[int, Array] = {}  # The chunks that were put aside, by their first row.
@@ -73,13 +47,14 @@ class _FrozenRows:
             if first in self._unread and first not in self._kept:
                 self._kept[first] = self._rows[first : first + step].copy()
 
-    def rows_in_use(self) -> int:
-        """At least as many rows as were in use when the column was frozen."""
-        now = rows_in_use(self._rows)
-        return max([now, *(first + rows_in_use(c) for first, c in self._kept.copy().items())])
+    def streamed(self) -> Streamed:
+        """The rows that were in use, and perhaps some rows of zeros."""
+        column, rows = self.column, max(rows_in_use(self._rows), 1)
+        for first, chunk in self._kept.copy().items():
+            rows = max(rows, first + rows_in_use(chunk))
+        return Streamed(column.dtype, column[:rows].shape, self._parts(rows), len(column))
 
-    def parts(self, rows: int) -> Iterator[Array]:
-        """The first `rows` rows, in new arrays."""
+    def _parts(self, rows: int) -> Iterator[Array]:
         step = self._chunk_rows * _CHUNKS_A_READ
         for start in range(0, rows, step):
             part = self.column[start : min(start + step, rows)].copy()
@@ -97,7 +72,7 @@ class _Keeper:
     def __init__(self, guard: Guard) -> None:
         self._guard = weakref.proxy(guard)
         # Not a WeakSet: its callback is Python code, and a Ctrl-C that lands in a callback is lost.
-        self.frozen: set[weakref.ref[_FrozenRows]] = set()
+        self.frozen: set[weakref.ref[FrozenRows]] = set()
 
     def __call__(self, columns: list[Any], at: Any) -> None:
         written = set(map(id, columns))
@@ -106,12 +81,6 @@ class _Keeper:
                 frozen.keep(at)
         if not self.frozen:
             self._guard.before_write = tuple(h for h in self._guard.before_write if h is not self)
-
-
-def copy_in_use(array: Array) -> Array:
-    """Leaves out the rows of zeros at the end, but keeps at least one row, as a file does."""
-    rows = rows_in_use(array)
-    return array[:rows].copy() if rows else np.zeros((1, *array.shape[1:]), array.dtype)
 
 
 def rows_in_use(array: Array) -> int:

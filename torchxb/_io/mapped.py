@@ -5,8 +5,8 @@ Multiprocessing has a pickler of its own, and while that reduces a buffer `is_se
 state then says where in the file its pages and columns are, and carries only what differs from the
 file: new pages, and the chunks of a column that have been written to. Columns are compared with the
 file, since SB3's are plain arrays that anyone may write to. The receiver checks that the path still
-names the same file, and not the records, which the sender has checked. Every other pickler, and
-this one too once the file has been replaced, gets a state that stands alone.
+names the same file, and does not check again the records that the sender has checked. Every other
+pickler, and this one too once the file has been replaced, gets a state that stands alone.
 """
 
 import errno
@@ -21,15 +21,17 @@ from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from functools import partial
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
+from typing_extensions import Self
 
 from torchxb._core import disk
 from torchxb._core.disk import Extent, Region, region_of
 from torchxb._core.field import Field
 from torchxb._core.lock import Guard
 from torchxb._core.prefetch import prefetch_batches
+from torchxb._io.members import Member
 from torchxb_kernels.format import SLACK
 from torchxb_kernels.interface import Array
 
@@ -66,9 +68,7 @@ class MappedFile(Region):
         except (FileNotFoundError, NotADirectoryError, PermissionError):
             return False
 
-    def column(
-        self, descriptor: int, start: int, size: int, shape: tuple[int, ...], dtype: np.dtype[Any]
-    ) -> Array:
+    def column(self, start: int, size: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         """An array of `size` bytes from `start` and then zeros. Writes to it stay in memory."""
         total, skew = math.prod(shape) * dtype.itemsize, start % mmap.ALLOCATIONGRANULARITY
         saved = self.array()[start : start + size]
@@ -78,13 +78,20 @@ class MappedFile(Region):
             return array
         # The file's next member begins in the last of the system's pages, so that one is copied.
         mapped = (skew + size) // mmap.PAGESIZE * mmap.PAGESIZE
-        region = disk.overlaid(skew + total, descriptor, start - skew, mapped, shared=False)
+        region = disk.overlaid(skew + total, self._descriptor, start - skew, mapped, shared=False)
         region.array()[mapped : skew + size] = saved[mapped - skew :]
         region.source = Extent(self, start, size)
         return np.ndarray(shape, dtype, region, skew)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _mapped_again, (self.path, self.identity)
+
+
+class MappedPieces(list[Array]):
+    """Byte arrays that lie in a mapped file, and have not been read. No file can hold this type."""
+
+    to_verify: Member | None = None  # Whoever uses them must check this member's checksum.
+    is_checked = False  # Whether the process that sent them has checked their items.
 
 
 def watch(guard: Guard, arrays: Iterable[Array]) -> None:
@@ -103,15 +110,11 @@ def _require_unchanged(reference: weakref.ref[MappedFile]) -> None:
 
 
 def send_by_path(cls: type) -> None:
-    """Has multiprocessing follow Note [By path] for this class. It looks up no base classes."""
+    """Has multiprocessing follow Note [By path] for this very class, and not its subclasses."""
     ForkingPickler.register(cls, _reduce)
 
 
-class SentPages(list[Array]):
-    """A field's pages as they arrive by path. No file can hold this type."""
-
-
-def pages_by_path(field: Field) -> dict[str, Any] | None:
+def pages_by_path(field: Field, is_checked: bool) -> dict[str, Any] | None:
     """The keys of a field's state that hold its pages, or None if no file of theirs can be sent."""
     table, (last, filled) = field.table, divmod(field.head, field.table.page_bytes)
     pages = {number: table.pages[number] for number in sorted(table.pages) if number < last}
@@ -121,7 +124,8 @@ def pages_by_path(field: Field) -> dict[str, Any] | None:
         return None
     first = file.array().ctypes.data
     places = {
-        n: (p.ctypes.data - first, len(p)) if regions[n] is file else p for n, p in pages.items()
+        number: (page.ctypes.data - first, len(page)) if regions[number] is file else page
+        for number, page in pages.items()
     }
     if filled:
         places[last] = np.pad(table.pages[last][:filled], (0, SLACK))
@@ -129,7 +133,7 @@ def pages_by_path(field: Field) -> dict[str, Any] | None:
         "head": field.head,
         "numbers": np.array(list(places), np.int64),
         "uses": np.array(list(map(table.uses, places)), np.int64),
-        "pages": Call(_pages, file, list(places.values())),
+        "pages": Call(_pages, file, list(places.values()), is_checked),
     }
 
 
@@ -140,12 +144,10 @@ def column_by_path(array: Array, rows: int) -> Any:
         return None
     file, start, size = region.source
     now = region.array()[start % mmap.ALLOCATIONGRANULARITY :]
-    if not array.flags.c_contiguous or array.nbytes != len(now):  # It is a part of the column.
+    if not array.flags.c_contiguous or array.nbytes != len(now):  # It is a view of some rows.
         return None
-    saved, changes = (
-        file.array()[start : start + size],
-        {size: now[size : array[:rows].nbytes].copy()},
-    )
+    saved = file.array()[start : start + size]
+    changes = {size: now[size : array[:rows].nbytes].copy()}
     for at in range(0, size, _COMPARED_BYTES):
         chunk = slice(at, min(at + _COMPARED_BYTES, size))
         if now[chunk].tobytes() != saved[chunk].tobytes():
@@ -182,28 +184,24 @@ def _identity(status: os.stat_result) -> tuple[int, ...]:
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def _require_same(file: io.FileIO, path: str, identity: tuple[int, ...]) -> None:
-    if _identity(os.fstat(file.fileno())) != identity:
-        problem = "a mapped buffer was sent to this process, but its file has since been replaced"
-        raise OSError(errno.ESTALE, problem, path)
-
-
 def _mapped_again(path: str, identity: tuple[int, ...]) -> MappedFile:
     with io.FileIO(path) as opened:
-        _require_same(opened, path, identity)
+        if _identity(os.fstat(opened.fileno())) != identity:
+            problem = "a mapped buffer was sent here, but its file has since been replaced"
+            raise OSError(errno.ESTALE, problem, path)
         return MappedFile.of(opened.fileno(), path)
 
 
-def _pages(file: MappedFile, places: list[Any]) -> list[Array]:
+def _pages(file: MappedFile, places: list[Any], is_checked: bool) -> MappedPieces:
     data = file.array()
-    return SentPages(data[at[0] : at[0] + at[1]] if type(at) is tuple else at for at in places)
+    pages = MappedPieces(data[at[0] : at[0] + at[1]] if type(at) is tuple else at for at in places)
+    pages.is_checked = is_checked
+    return pages
 
 
 def _column(source: Extent, shape: tuple[int, ...], dtype: str, changes: dict[int, Array]) -> Array:
     file, start, size = source
-    with io.FileIO(file.path) as opened:
-        _require_same(opened, file.path, file.identity)
-        array: Array = file.column(opened.fileno(), start, size, shape, np.dtype(dtype))
+    array: Array = file.column(start, size, shape, np.dtype(dtype))
     for at, chunk in changes.items():
         _bytes_of(array)[at : at + len(chunk)] = chunk
     if (region := region_of(array)) is not None:

@@ -117,11 +117,6 @@ class Reader(io.BufferedReader):
             crc = crc32(chunk, crc)
         member.require_checksum(crc)
 
-    def check(self, member: Member, chunk_bytes: int) -> None:
-        """Reads a member only for its checksum."""
-        scratch, starts = memoryview(bytearray(chunk_bytes)), range(0, member.size, chunk_bytes)
-        self.fill(member, (scratch[: member.size - at] for at in starts))
-
     def check_seal(self, members: Iterable[Member]) -> None:
         """Checks the bytes between the members, which zip's own checksums leave out."""
         self.seek(-_END_BYTES, os.SEEK_END)

@@ -6,6 +6,7 @@ docs/format.md has the keys.
 import io
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -29,7 +30,6 @@ from torchxb._core.pages import Geometry
 from torchxb._io import mapped
 from torchxb._io.archive import (
     FORMAT_VERSION,
-    Deferred,
     Padded,
     Streamed,
     check_version,
@@ -38,8 +38,8 @@ from torchxb._io.archive import (
 )
 from torchxb._io.atomic import FilePath
 from torchxb._io.checking import is_checked, is_taken_unread, restore
-from torchxb._io.frozen_pages import frozen_field
-from torchxb._io.frozen_rows import copied_column, copy_in_use, frozen_column, rows_in_use
+from torchxb._io.frozen_pages import copy_of, needed_pages
+from torchxb._io.frozen_rows import FrozenRows, rows_in_use
 from torchxb._store.store import Store
 from torchxb_kernels.interface import Array
 
@@ -56,46 +56,51 @@ def capture(store: Store, columns: Mapping[Any, Column], end: int | None = None)
     given the state once. The rows from `end` on are known to be zeros, and are not searched.
     """
     names, arrays = list(columns), {name: stored_array(columns[name]) for name in columns}
+    is_sending = mapped.is_sending.get()
     fields: dict[str, Any] = {}
-    described: dict[Any, Any] = {}
+    rows: dict[Any, Any] = {}
+    labels: dict[Any, str] = {}
     for field, members in by_stored_field(list(columns.values())).items():
         label, own = str(field.spec.name), [names[c] for c in members]
         while label in fields:  # A column from another buffer can repeat a name.
             label += "'"
-        if mapped.is_sending.get() and (pages := mapped.pages_by_path(field)):
-            fields[label] = _description(field) | pages | {"is_checked": is_checked(store.guard)}
-            described |= {name: _column_to_send(label, arrays[name], end) for name in own}
+        if is_sending and (pages := mapped.pages_by_path(field, is_checked(store.guard))):
+            fields[label] = _description(field) | pages
+            rows |= {name: _rows_to_send(arrays[name], end) for name in own}
         else:
-            refs = {name: copy_in_use(arrays[name][:end]) for name in own}
-            fields[label] = frozen_field(_description(field), field, list(refs.values()))
-            described |= {name: copied_column(label, refs[name], len(arrays[name])) for name in own}
-    for name in arrays.keys() - described.keys():
-        if mapped.is_sending.get():
-            described[name] = _column_to_send(None, arrays[name], end)
+            rows |= {name: padded(arrays[name], end) for name in own}
+            refs = [rows[name].parts[0].reshape(-1) for name in own]
+            frozen = field, copy_of(field.table), refs
+            fields[label] = partial(_field_state, _description(field), *frozen)
+        labels |= dict.fromkeys(own, label)
+    for name in arrays.keys() - rows.keys():
+        if is_sending:
+            rows[name] = _rows_to_send(arrays[name], end)
         else:
-            described[name] = frozen_column(arrays[name], end, store.guard)
+            rows[name] = FrozenRows(arrays[name], end, store.guard).streamed
     return {
         "format": FORMAT_VERSION,
         "options": store.options.saved(),
         "fields": fields,  # These come first, since finishing one may renumber its references.
-        "columns": {name: described[name] for name in names},
+        "columns": {name: {"field": labels.get(name), "rows": rows[name]} for name in names},
     }
 
 
 def in_memory(state: dict[str, Any]) -> dict[str, Any]:
     """Finishes what `capture` began, as plain types and arrays for a pickle."""
-    return state | {
-        key: {n: p.in_memory() if isinstance(p, Deferred) else p for n, p in state[key].items()}
-        for key in ("fields", "columns")
-    }
-
-
-def dump(
-    store: Store, columns: Mapping[Any, Column], for_file: bool = False, end: int | None = None
-) -> dict[str, Any]:
-    """`capture`, and then `in_memory` unless the state is for a file."""
-    state = capture(store, columns, end)
-    return state if for_file else in_memory(state)
+    fields = {name: part() if callable(part) else part for name, part in state["fields"].items()}
+    for field in fields.values():
+        if isinstance(field["pages"], Streamed):
+            field["pages"] = list(field["pages"].parts)
+    for column in state["columns"].values():
+        rows = column["rows"]() if callable(column["rows"]) else column["rows"]
+        if isinstance(rows, Streamed):
+            joined, at = np.empty(rows.shape, rows.dtype), 0
+            for part in rows.parts:
+                joined[at : at + len(part)] = part
+                at += len(part)
+            column |= {"rows": joined, "length": rows.length}
+    return state | {"fields": fields}
 
 
 def load(
@@ -198,6 +203,10 @@ def _description(field: Field) -> dict[str, Any]:
     }
 
 
+def _field_state(description: dict[str, Any], *frozen: Any) -> dict[str, Any]:
+    return description | needed_pages(*frozen)
+
+
 def _load_field(store: Store, state: dict[str, Any], refs: list[Padded]) -> Field:
     name = state["name"]
     spec = FieldSpec(
@@ -232,17 +241,17 @@ def _fit_in_table(numbers: Array, shift: int) -> bool:
     return numbers.dtype == np.int64 and numbers.shape == np.unique(numbers % rows).shape
 
 
-def _column_to_send(label: str | None, array: Array, end: int | None) -> Any:
+def _rows_to_send(array: Array, end: int | None) -> Any:
     """Follows Note [By path] if the column is in a file, and otherwise copies it."""
     rows = rows_in_use(array[:end])
-    if by_path := mapped.column_by_path(array, rows):
-        return {"field": label, "rows": mapped.Call(Padded, by_path, rows)}
-    return copied_column(label, array[:rows].copy(), len(array))
+    by_path = mapped.column_by_path(array, rows)
+    return mapped.Call(Padded, by_path, rows) if by_path else padded(array, rows)
 
 
-def padded(array: Array) -> Streamed:
+def padded(array: Array, end: int | None = None) -> Streamed:
     """A copy of an array for a file, without its unused capacity. It is read back as `Padded`."""
-    rows = copy_in_use(array)
+    used = rows_in_use(array[:end])
+    rows = array[:used].copy() if used else np.zeros((1, *array.shape[1:]), array.dtype)
     return Streamed(rows.dtype, rows.shape, [rows], len(array))
 
 
