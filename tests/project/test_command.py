@@ -197,6 +197,35 @@ def test_inspect_lists_the_fields_and_draws_from_oldest_to_newest(command, tmp_p
     assert imread(tmp_path / "sheet.png").std() > 0.1
 
 
+def test_inspect_shows_each_camera_of_an_episode(command, tmp_path, monkeypatch):
+    front, wrist = sprite_frames(31, (24, 32, 3)), sprite_frames(31, (20, 20))
+    buffer = torchxb.TensorBuffer(25)
+    for start, task in (0, "lift"), (10, "stack $x$ \x1b[2J"), (20, None):
+        now, then = slice(start, start + 10), slice(start + 1, start + 11)
+        obs, next_obs = ({"front": front[at], "wrist": wrist[at]} for at in (now, then))
+        buffer.extend({"obs": obs, "next_obs": next_obs, "task": [task] * 10})
+        buffer.end_episodes()
+    buffer.save(tmp_path / "saved")
+    shown, newest_frame = [], pictures.newest_frame
+    monkeypatch.setattr(pictures, "newest_frame", lambda x: shown.append(x) or newest_frame(x))
+
+    out = command("inspect saved --episode 1 --sheet sheet.png --frames 2")
+    assert "Episode 1 of 3: 10 steps, from id 10 to 19" in out
+    assert r"task: 'stack $x$ \x1b[2J'" in out
+    np.testing.assert_array_equal(shown[:2], front[[10, 19]])
+    np.testing.assert_array_equal(shown[2:], wrist[[10, 19]])
+    assert imread(tmp_path / "sheet.png").std() > 0.1
+    assert "--sheet PATH to draw obs/front, obs/wrist" in command("inspect saved --episode -1")
+    assert "no episode 3: there are 3" in command("inspect saved --episode 3", fails=True)
+
+
+def test_inspect_says_why_a_file_has_no_episodes(command, tmp_path):
+    save_frames(tmp_path / "saved")
+    assert "end_episodes" in command("inspect saved --episode 0", fails=True)
+    ReplayBuffer(4, spaces.Discrete(2), spaces.Discrete(2)).save(tmp_path / "saved")
+    assert "needs a TensorBuffer" in command("inspect saved --episode 0", fails=True)
+
+
 def test_inspect_reads_a_replay_buffer(command, tmp_path):
     env = toy_env("dict")
     buffer = ReplayBuffer(40, env.observation_space, env.action_space, "cpu", env.num_envs)

@@ -84,8 +84,23 @@ def draw_sheet(items: Mapping[int, Array], title: str, path: Path) -> None:
     figure = _figure(max(1.3 * columns, 4), 0.4 + 1.45 * rows)
     figure.suptitle(title, fontsize=10, parse_math=False)
     for place, (index, item) in enumerate(items.items(), 1):
-        axes = figure.add_subplot(rows, columns, place)
-        axes.imshow(newest_frame(item), cmap="gray", vmin=0, vmax=255, interpolation="nearest")
-        axes.set_title(f"{index:,}", fontsize=8)
-        axes.set_axis_off()
+        _draw_frame(figure.add_subplot(rows, columns, place), item, f"{index:,}")
     figure.savefig(path)
+
+
+def draw_episode(cameras: Mapping[str, Array], steps: list[int], title: str, path: Path) -> None:
+    """A strip for each camera, with its frames at these steps from left to right."""
+    figure = _figure(max(1.3 * len(steps), 4), 0.4 + 1.7 * len(cameras))
+    figure.suptitle(title, fontsize=10)
+    strips = figure.subfigures(len(cameras), squeeze=False)[:, 0]
+    for strip, (name, items) in zip(strips, cameras.items(), strict=True):
+        strip.suptitle(name, fontsize=9, x=0.005, ha="left", parse_math=False)
+        for place, (step, item) in enumerate(zip(steps, items, strict=True), 1):
+            _draw_frame(strip.add_subplot(1, len(steps), place), item, f"step {step:,}")
+    figure.savefig(path)
+
+
+def _draw_frame(axes: Any, item: Array, title: str) -> None:
+    axes.imshow(newest_frame(item), cmap="gray", vmin=0, vmax=255, interpolation="nearest")
+    axes.set_title(title, fontsize=8)
+    axes.set_axis_off()

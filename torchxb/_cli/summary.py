@@ -14,7 +14,7 @@ from torchxb._core.errors import FormatError
 from torchxb._core.stats import Stats
 from torchxb._io import archive, snapshot
 from torchxb._io.atomic import FilePath
-from torchxb._tensor.buffer import TensorBuffer, buffer_on
+from torchxb._tensor.buffer import TensorBuffer, buffer_on, ring_of
 from torchxb._tensor.ring import Ring
 from torchxb_kernels.interface import Array
 
@@ -25,6 +25,7 @@ class FieldSummary(NamedTuple):
     codec: str
     raw_bytes: int
     held_bytes: int  # Shared frames count for the first of the fields that share them.
+    is_partner: bool  # Whether it shares the frames of an earlier field, as `next_obs` does.
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,10 @@ class SavedFile:
 
     def items(self, name: str, indices: Sequence[int] | Array) -> Array:
         """One field of these items, 0 being the oldest, in its stored dtype."""
-        places = (np.asarray(indices, np.int64) + self._oldest) % self.stats.capacity
-        return np.asarray(self._columns[name][np.unravel_index(places, self._rows)])
+        places = (np.asarray(indices, np.int64) + self._oldest) % math.prod(self._rows)
+        values = np.asarray(self._columns[name][np.unravel_index(places, self._rows)])
+        is_text = self.fields[name].dtype == "text"
+        return ring_of(self.buffer).table.texts.decode(values) if is_text else values
 
 
 def inspect_file(path: FilePath, device: torch.device | str = "cpu") -> SavedFile:
@@ -59,7 +62,7 @@ def inspect_file(path: FilePath, device: torch.device | str = "cpu") -> SavedFil
         buffer, table = buffer_on(ring, TensorBuffer), ring.table
         columns, rows, oldest = table.named_columns(), (table.capacity,), ring.ids.start
         for leaf in table.schema.leaves if table.schema else ():
-            dtypes[leaf.name] = str(leaf.dtype).removeprefix("torch.")
+            dtypes[leaf.name] = "text" if leaf.is_text else str(leaf.dtype).removeprefix("torch.")
     else:
         buffer = _replay_class(state)._from_file(state, device)
         columns = buffer._saved_columns()
@@ -69,12 +72,14 @@ def inspect_file(path: FilePath, device: torch.device | str = "cpu") -> SavedFil
     for name, column in columns.items():
         shape = column.shape[len(rows) :]
         raw = held = stats.items * math.prod(shape) * column.itemsize
-        codec = "plain"
+        codec, is_partner = "plain", False
         if isinstance(column, CompressedArray):
             field, held = stored_field(column), stats.items * refs_of(column).itemsize
-            codec, held = field.codec.label, held + (field not in counted) * field.held_bytes
+            codec, is_partner = field.codec.label, field in counted
+            held += 0 if is_partner else field.held_bytes
             counted.add(field)
-        fields[name] = FieldSummary(shape, dtypes.get(name, column.dtype.name), codec, raw, held)
+        dtype = dtypes.get(name, column.dtype.name)
+        fields[name] = FieldSummary(shape, dtype, codec, raw, held, is_partner)
     size = os.path.getsize(path)
     return SavedFile(str(kind), state["format"], size, stats, fields, buffer, columns, rows, oldest)
 
