@@ -69,5 +69,5 @@ def test_a_slower_codec_gets_threads_for_a_smaller_batch(threads, codec, expecte
     stacks = sprite_stacks(60)
     buffer, asked, decode = filled(stacks, codec), [], _native.read
     monkeypatch.setattr(_native, "read", lambda *args: asked.append(args[2][0][4]) or decode(*args))
-    assert_same_bits(buffer[np.arange(30)]["obs"].numpy(), stacks[:30])  # 1.7 MB with next_obs
+    assert_same_bits(buffer[np.arange(12)]["obs"].numpy(), stacks[:12])  # 0.7 MB with next_obs
     assert [max(count, 1) for count in asked] == [expected]

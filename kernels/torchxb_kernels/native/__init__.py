@@ -1,8 +1,11 @@
 """The C kernels. Importing this raises ImportError where they were not built."""
 
+import os
+
 from torchxb_kernels.native._native import (
     append,
     fits,
+    forget_threads,
     gae,
     instruction_set,
     instruction_sets,
@@ -19,6 +22,9 @@ from torchxb_kernels.native.mover import move
 from torchxb_kernels.native.zstd import link_zstd
 
 link_zstd()
+forget_threads()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=forget_threads)  # See Note [Threads].
 
 NAME = "native"
 new_encoder = Encoder

@@ -12,11 +12,11 @@ from torchxb_kernels.selection import Decoding, Index, Selectable
 # An output this large would not stay in the processor's cache, and stores that bypass the cache are
 # then twice as fast (14 MB on an Ice Lake Xeon). At 2 MB the two are level.
 _STREAM_FROM_BYTES = 4 << 20
-# Decoding this much rle takes about five times as long as starting a thread.
-_BYTES_FOR_A_THREAD = 3 << 20
+# Decoding this much rle takes about as long as waking a thread.
+_BYTES_FOR_A_THREAD = 1 << 20
 # Kinds that take about so many times as long for each byte, and so are worth a thread sooner.
 _SLOWNESS: dict[int, int] = {Kind.LZ4: 4, Kind.ZSTD: 12} | {
-    kind: 2 for kind, info in KINDS.items() if info.codec == "pixel"
+    kind: 4 for kind, info in KINDS.items() if info.codec == "pixel"
 }
 _LEAST_BYTES_FOR_THREADS = 2 * _BYTES_FOR_A_THREAD // max(_SLOWNESS.values())
 

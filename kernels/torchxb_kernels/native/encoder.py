@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.lib.stride_tricks import as_strided
 
 from torchxb_kernels.interface import Array, Block, EncoderConfig, Refs, StoredKey
@@ -105,6 +106,7 @@ class Encoder:
             config.columns_apart,
             config.filter.description if config.filter else None,
             config.itemsize,
+            torch.get_num_threads,
         )
         # One call sets them all, since Ctrl-C between two would leave frames read in a wrong order.
         self.__dict__.update(_handle=handle, _order=order, _strides=(*strides,), _like=_UNKNOWN)

@@ -213,21 +213,44 @@ static void prefetch_group(Decoder *d, size_t first) {
     for (int depth = 0; depth < MAX_CHAIN; depth++) count = list_bases(d, wanted, count);
 }
 
-int txb_decode(const Isa *isa, const Field *field, const Batch *batch) {
+static int decode_items(Decoder *d) {
+    const Batch *batch = d->batch;
+    int status = 0;
+    prefetch_stacks(d, 0);
+    for (size_t i = 0, next_group = 0; i < batch->items && !status; i++) {
+        if (i == next_group) prefetch_group(d, i), next_group += group_items(d);
+        status = decode_item(d, i);
+        if (status == TXB_DEFERRED && batch->deferred) batch->deferred[i] = 1, status = 0;
+    }
+    return status;
+}
+
+int txb_decode_parts(const Isa *isa, const Field *field, const Batch *batch,
+                     int (*next_part)(void *parts, size_t *start, size_t *stop), void *parts) {
+    Batch part;
     Decoder d = {
-        .isa = isa, .field = field, .batch = batch, .is_streaming = batch->streaming && isa->stream,
+        .isa = isa, .field = field, .batch = &part, .is_streaming = batch->streaming && isa->stream,
         .cache = {.field = field, .workspace = {.isa = isa, .context = batch->context}},
     };
     if (!batch->deferred) d.cache.workspace.expand = batch->expand;
     int status = 0;
-    prefetch_stacks(&d, 0);
-    for (size_t i = 0, next_group = 0; i < batch->items && !status; i++) {
-        if (i == next_group) prefetch_group(&d, i), next_group += group_items(&d);
-        status = decode_item(&d, i);
-        if (status == TXB_DEFERRED && batch->deferred) batch->deferred[i] = 1, status = 0;
+    for (size_t start, stop; !status && next_part(parts, &start, &stop);) {
+        part = part_of(batch, field, start, stop);
+        status = decode_items(&d);
     }
     if (d.is_streaming) isa->fence();
     txb_free_frames(&d.cache);
     free(d.scratch);
     return status;
+}
+
+static int all_at_once(void *items_left, size_t *start, size_t *stop) {
+    *start = 0, *stop = *(size_t *)items_left;
+    *(size_t *)items_left = 0;
+    return *stop != 0;
+}
+
+int txb_decode(const Isa *isa, const Field *field, const Batch *batch) {
+    size_t items_left = batch->items;
+    return txb_decode_parts(isa, field, batch, all_at_once, &items_left);
 }

@@ -17,8 +17,23 @@ typedef struct {
     uint8_t *deferred; /* if not null, an item that needs `expand` is skipped and flagged here */
 } Batch;
 
+static inline Batch part_of(const Batch *whole, const Field *field, size_t start, size_t stop) {
+    Batch part = *whole;
+    part.items = stop - start;
+    if (part.deferred) part.deferred += start;
+    for (size_t c = 0; c < part.columns; c++) {
+        part.refs[c] += start;
+        part.outs[c] += start * field->item_bytes;
+    }
+    return part;
+}
+
 /* Returns 0 or a negative error. Payloads are trusted: the encoder made them, or txb_check passed them. */
 int txb_decode(const Isa *isa, const Field *field, const Batch *batch);
+
+/* The same for those parts of the batch that `next_part` gives, until it returns 0. */
+int txb_decode_parts(const Isa *isa, const Field *field, const Batch *batch,
+                     int (*next_part)(void *parts, size_t *start, size_t *stop), void *parts);
 
 /* Returns the index of the first reference that is unsafe to decode or reads more than `span` bytes
  * back, `count` if there is none, or a negative error. */

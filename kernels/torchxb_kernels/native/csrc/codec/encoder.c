@@ -1,6 +1,21 @@
 #include "codec/encoder.h"
 
+/* What a thread has worked out of a stream's next observations: see Note [Drafts]. */
 typedef struct {
+    size_t repeats;   /* so many repeat the stream's last one */
+    int has_advanced; /* whether `advance` has been run on the one after those, with these two results: */
+    int is_shifted;
+    uint8_t *frame;
+    uint8_t *stored; /* that frame after the filter, if `is_stored` */
+    int is_stored;
+    FrameDraft record;
+} Draft;
+
+enum { MAX_DRAFTS = 128, DRAFT_MEMORY = 8 << 20 };
+
+typedef struct {
+    Draft *draft; /* null once the wave's observations have been added */
+    uint64_t wave; /* the last that it was in */
     uint8_t *memory;
     uint8_t *last, *newest; /* the last observation as it arrived, and the last frame written */
     Link links[MAX_FRAMES], newest_link;
@@ -25,6 +40,9 @@ struct Encoder {
     /* Set over the bytes that move from one observation to the next, for short periods. */
     uint8_t shift_mask[MASK_BYTES];
     size_t mask_bytes;
+    Draft *drafts; /* followed by their buffers; null until the first wave */
+    size_t draft_count;
+    uint64_t waves;
 };
 
 Encoder *txb_encoder_new(const EncoderConfig *config) {
@@ -62,6 +80,7 @@ void txb_encoder_free(Encoder *e) {
     txb_free_roots(&e->frames);
     free(e->streams);
     free(e->memory);
+    free(e->drafts);
     free(e->block.bytes);
     free(e);
 }
@@ -76,6 +95,7 @@ static int allocate_stream(const Encoder *e, Stream *s) {
 }
 
 static void forget(Stream *s) {
+    s->draft = NULL;
     s->stack_at = 0;
     s->newest_link = s->history.key_link = (Link){0, 0};
 }
@@ -106,6 +126,12 @@ int txb_encoder_resume(Encoder *e, const StoredKey *key) {
     return 0;
 }
 
+/* Swapping two frames' buffers spares a copy. They are all freed together. */
+static void swap(uint8_t **a, uint8_t **b) {
+    uint8_t *spare = *a;
+    *a = *b, *b = spare;
+}
+
 static int is_zeros(const uint8_t *frame, size_t length) { return frame[0] == 0 && memcmp(frame, frame + 1, length - 1) == 0; }
 
 /* Filters `e->frame` into `e->stored`. Returns 0, DOES_NOT_FIT or a negative error. */
@@ -122,17 +148,16 @@ static int apply_filter(Encoder *e) {
 
 /* Links `e->frame` to the newest frame if it repeats that, to nothing if it is stored as zeros, or else to
  * a new record. Returns as apply_filter does. */
-static int link_frame(Encoder *e, Stream *s, Link *link) {
+static int link_frame(Encoder *e, Stream *s, const Draft *draft, Link *link) {
     if (!s->newest_link.at || memcmp(e->frame, s->newest, e->frame_bytes) != 0) {
-        const uint8_t *stored = e->config.filter ? e->stored : e->frame;
-        int status = e->config.filter ? apply_filter(e) : 0;
+        const int is_stored = draft && draft->is_stored;
+        const uint8_t *stored = is_stored ? draft->stored : e->config.filter ? e->stored : e->frame;
+        int status = e->config.filter && !is_stored ? apply_filter(e) : 0;
         if (status) return status;
         if (is_zeros(stored, e->frames.length)) return *link = (Link){0, 0}, 0;
+        e->frames.draft = draft ? &draft->record : NULL;
         if ((status = txb_write_frame(&e->frames, &s->history, stored, &s->newest_link))) return status;
-        /* Swapping spares a copy. All these buffers are freed together. */
-        uint8_t *spare = s->newest;
-        s->newest = e->frame;
-        e->frame = spare;
+        swap(&s->newest, &e->frame);
     }
     *link = s->newest_link;
     return 0;
@@ -160,31 +185,33 @@ static int is_shifted(const Encoder *e, const uint8_t *last, const uint8_t *obse
     return 1;
 }
 
-/* Copies the observation to `last` and its newest frame to `e->frame`, and returns whether its
+/* Copies the observation to `last` and its newest frame to `frame`, and returns whether its
  * other frames are the last observation's. */
-static int advance(Encoder *e, Stream *s, const uint8_t *observation) {
+static int advance(const Encoder *e, Stream *s, const uint8_t *observation, uint8_t *frame) {
     const Split *split = &e->config.split;
     if (split->frames == 4 && split->run == 1 && split->dims == 1)
-        return e->config.isa->advance_quads(e->frame, s->last, observation, e->frame_bytes);
+        return e->config.isa->advance_quads(frame, s->last, observation, e->frame_bytes);
     int shifted = split->frames > 1 && is_shifted(e, s->last, observation);
     memcpy(s->last, observation, e->config.item_bytes);
-    gather_frame(e, e->frame, s->last + (split->frames - 1) * split->run, 0);
+    gather_frame(e, frame, s->last + (split->frames - 1) * split->run, 0);
     return shifted;
 }
 
-static int link_frames(Encoder *e, Stream *s, const uint8_t *observation) {
+static int link_frames(Encoder *e, Stream *s, const uint8_t *observation, Draft *draft) {
+    if (draft) swap(&e->frame, &draft->frame);
     const size_t frames = e->config.split.frames;
-    const int has_shifted = advance(e, s, observation) && s->stack_at, has_filter = e->config.filter != NULL;
+    const int has_shifted = (draft ? draft->is_shifted : advance(e, s, observation, e->frame)) && s->stack_at;
+    const int has_filter = e->config.filter != NULL;
     e->block.shifted += (size_t)has_shifted;
     e->block.unrelated += !has_shifted && s->stack_at;
     int status = 0;
     if (has_shifted && s->is_filtered == has_filter) {
         memmove(s->links, s->links + 1, (frames - 1) * sizeof(Link));
-        status = link_frame(e, s, &s->links[frames - 1]);
+        status = link_frame(e, s, draft, &s->links[frames - 1]);
     } else {
         for (size_t f = 0; f < frames && !status; f++) {
             if (frames > 1) gather_frame(e, e->frame, s->last + f * e->config.split.run, 0);
-            status = link_frame(e, s, &s->links[f]);
+            status = link_frame(e, s, frames == 1 ? draft : NULL, &s->links[f]);
         }
     }
     s->is_filtered = has_filter && !status;
@@ -225,12 +252,66 @@ static int write_stack(Encoder *e, Stream *s) {
     return 0;
 }
 
+static int is_repeat(const Encoder *e, const Stream *s, const uint8_t *observation) {
+    return s->stack_at && memcmp(observation, s->last, e->config.item_bytes) == 0;
+}
+
+static void allocate_drafts(Encoder *e) {
+    const size_t buffer = padded(e->frame_bytes);
+    const size_t count = smaller(smaller(MAX_DRAFTS, e->config.streams), DRAFT_MEMORY / (3 * buffer) + 4);
+    if (!(e->drafts = calloc(1, count * (sizeof(Draft) + 3 * buffer) + 64))) return;
+    uint8_t *next = first_buffer((uint8_t *)(e->drafts + count));
+    for (e->draft_count = 0; e->draft_count < count; next += 3 * buffer)
+        e->drafts[e->draft_count++] = (Draft){.frame = next, .stored = next + buffer, .record.payload = next + 2 * buffer};
+}
+
+size_t txb_encoder_plan_wave(Encoder *e, const int64_t *streams, size_t count, size_t spacing) {
+    if (!e->drafts) allocate_drafts(e);
+    const size_t each = spacing ? 2 : 1, wave = ++e->waves;
+    size_t length = 0;
+    for (; length < smaller(count, e->draft_count / each) && e->streams[streams[length]].wave != wave; length++) {
+        for (size_t n = 0; n < each; n++) {
+            Stream *s = &e->streams[(size_t)streams[length] + n * spacing];
+            s->wave = wave;
+            s->draft = &e->drafts[length * each + n];
+            s->draft->repeats = s->draft->record.count = 0;
+            s->draft->has_advanced = s->draft->is_stored = 0;
+        }
+    }
+    return length;
+}
+
+void txb_encoder_draft(const Encoder *e, size_t stream, const uint8_t *observation) {
+    Stream *s = &e->streams[stream];
+    Draft *draft = s->draft;
+    if (!s->memory && !allocate_stream(e, s)) s->draft = draft = NULL;
+    if (!draft || draft->has_advanced) return;
+    if (is_repeat(e, s, observation)) {
+        draft->repeats++;
+        return;
+    }
+    draft->has_advanced = 1;
+    draft->is_shifted = advance(e, s, observation, draft->frame);
+    /* If the older frames are new too, they will have changed the stream's key before this one's turn. */
+    if (e->config.split.frames > 1 && !(draft->is_shifted && s->stack_at)) return;
+    const Filter *filter = e->config.filter ? &e->config.filter->filter : NULL;
+    if (filter)
+        draft->is_stored = e->config.isa->filters[filter->number].apply(draft->stored, draft->frame,
+                                                                        e->frame_bytes / filter->itemsize, filter);
+    if (!filter || draft->is_stored) txb_draft_frame(&e->frames, &s->history, filter ? draft->stored : draft->frame, &draft->record);
+}
+
 int64_t txb_encoder_add(Encoder *e, size_t stream, const uint8_t *observation) {
     Stream *s = &e->streams[stream];
     if (s->oldest + e->config.reach < block_end(&e->block)) forget(s);
-    if (s->stack_at && memcmp(observation, s->last, e->config.item_bytes) == 0)
+    if (s->draft && s->draft->repeats) {
+        if (!--s->draft->repeats && !s->draft->has_advanced) s->draft = NULL;
         return (int64_t)s->stack_at;
-    int status = s->memory || allocate_stream(e, s) ? link_frames(e, s, observation) : TXB_NO_MEMORY;
+    }
+    Draft *draft = s->draft && s->draft->has_advanced ? s->draft : NULL;
+    s->draft = NULL;
+    if (!draft && is_repeat(e, s, observation)) return (int64_t)s->stack_at;
+    int status = s->memory || allocate_stream(e, s) ? link_frames(e, s, observation, draft) : TXB_NO_MEMORY;
     if (!status) status = write_stack(e, s);
     if (!status) return (int64_t)s->stack_at;
     e->block.start = e->block.size = 0; /* no head is 0, so the next block starts afresh */

@@ -56,6 +56,22 @@ int txb_encoder_resume(Encoder *encoder, const StoredKey *key);
 /* Adds an observation to the block. Returns the offset of its stack, or a negative error. */
 int64_t txb_encoder_add(Encoder *encoder, size_t stream, const uint8_t *observation);
 
+/* Note [Drafts]
+ * Streams share their roots and one block, so their items must be added in order. But most of the time goes
+ * into comparing and copying an observation and running a codec, which depend only on the item's own stream
+ * and on the root that it is likely to choose. So threads first do that for a *wave* of items from different
+ * streams, and the items are then added in order. An add takes from its draft only what it would have
+ * worked out itself, so the bytes are the same with drafts and without. */
+
+/* Makes room for the drafts of a wave, and returns its length: how many of these items come before the first
+ * whose stream is in the wave already, at most. `spacing` is added to an item's stream for its second draft,
+ * if that is not 0. */
+size_t txb_encoder_plan_wave(Encoder *encoder, const int64_t *streams, size_t count, size_t spacing);
+
+/* Drafts a stream's next observation in the wave, which must then be added. Several threads may do this at
+ * once, each for its own streams. */
+void txb_encoder_draft(const Encoder *encoder, size_t stream, const uint8_t *observation);
+
 /* Drops what the encoder remembers of the offsets before `floor`, whose pages are about to go. */
 void txb_encoder_forget_before(Encoder *encoder, uint64_t floor);
 

@@ -7,12 +7,38 @@
 enum { KEY_COST = 128, PATIENCE = 8, FIRST_COMPARISON = 8, COMPARISON_PERIOD = 128 };
 enum { ROOT_MEMORY = 1 << 20, ROOT_LIFE_BYTES = 1 << 18, ROOT_LIFE_SIZES = 32 };
 
-/* Encodes to `e->payload`. Returns the size, or 0 if that would be above `limit`. */
-static size_t encode(FrameEncoder *e, int is_pixel, const uint8_t *frame, const uint8_t *base, uint64_t limit) {
-    size_t most = e->length - 1 - (base ? smaller(LINK_BYTES, e->length - 1) : 0);
-    if (limit < most) most = (size_t)limit;
-    if (is_pixel) return txb_pixel_encode(e->isa, e->payload, most, frame, base, e->length, e->codec.image);
-    return txb_rle_encode(e->isa, e->payload, most, frame, base, e->length);
+static size_t run_trial(const FrameEncoder *e, const Trial *t, uint8_t *payload) {
+    size_t most = e->length - 1 - (t->base ? smaller(LINK_BYTES, e->length - 1) : 0);
+    if (t->limit < most) most = (size_t)t->limit;
+    if (t->is_pixel) return txb_pixel_encode(e->isa, payload, most, t->frame, t->base, e->length, e->codec.image);
+    return txb_rle_encode(e->isa, payload, most, t->frame, t->base, e->length);
+}
+
+/* Encodes to `e->payload`, or copies there what the draft has. Returns the size, or 0 if that would be above
+ * the limit. */
+static size_t encode(FrameEncoder *e, Trial t) {
+    for (size_t i = 0; e->draft && i < e->draft->count; i++) {
+        const Trial *done = &e->draft->trials[i];
+        if (done->is_pixel == t.is_pixel && done->frame == t.frame && done->base == t.base &&
+            done->base_added == t.base_added && done->limit == t.limit)
+            return memcpy(e->payload, e->draft->payload, done->size), done->size;
+    }
+    return run_trial(e, &t, e->payload);
+}
+
+static uint64_t largest_delta(uint64_t key_bytes) { return key_bytes * 3 / 4; }
+
+static Trial alone(const FrameEncoder *e, int is_pixel, const uint8_t *frame) {
+    return (Trial){.is_pixel = is_pixel, .frame = frame, .limit = e->length};
+}
+
+static Trial against_root(const Root *root, const uint8_t *frame) {
+    return (Trial){root->is_pixel, frame, first_buffer(root->memory), root->added, largest_delta(root->size), 0};
+}
+
+static Trial against_key(const History *h, const uint8_t *frame) {
+    const uint64_t mean = h->spent / h->records, worthwhile = largest_delta(h->standalone_bytes);
+    return (Trial){h->key_is_pixel, frame, h->key, 0, mean < worthwhile ? mean : worthwhile, 0};
 }
 
 static int write_record(FrameEncoder *e, int kind, const uint8_t *payload, size_t size, Link base, Link *link) {
@@ -49,31 +75,31 @@ static int write_with_library(FrameEncoder *e, const uint8_t *frame, Link *link)
     return write_record(e, KIND_RAW, frame, e->length, NO_BASE, link);
 }
 
-static uint64_t largest_delta(uint64_t key_bytes) { return key_bytes * 3 / 4; }
-
-static Root *nearest_root(FrameEncoder *e, int is_pixel, const uint8_t *frame) {
+/* Returns its slot, or -1 if no root is near enough. */
+static int nearest_root(const FrameEncoder *e, int is_pixel, const uint8_t *frame) {
     const Image *image = &e->codec.image;
     const size_t step = is_pixel ? image->width * (image->interleaved ? image->channels : 1) : 1;
     size_t bound = e->isa->count_differing(frame + step, frame, e->length - step, e->length) * 7 / 10;
-    Root *nearest = NULL;
-    for (Root *root = e->roots; root < e->roots + MAX_ROOTS && root->memory; root++) {
-        if (root->is_pixel != is_pixel) continue;
-        size_t count = e->isa->count_differing(frame, first_buffer(root->memory), e->length, bound);
-        if (count < bound) bound = count, nearest = root;
+    int nearest = -1;
+    for (int slot = 0; slot < MAX_ROOTS && e->roots[slot].memory; slot++) {
+        if (e->roots[slot].is_pixel != is_pixel) continue;
+        size_t count = e->isa->count_differing(frame, first_buffer(e->roots[slot].memory), e->length, bound);
+        if (count < bound) bound = count, nearest = slot;
     }
     return nearest;
 }
 
 /* Returns the size of the delta, 0 if no root is near enough, or a negative error. */
 static ptrdiff_t write_against_root(FrameEncoder *e, History *h, int is_pixel, const uint8_t *frame, Link *link) {
-    Root *root = nearest_root(e, is_pixel, frame);
-    if (!root) return 0;
+    const int slot = nearest_root(e, is_pixel, frame);
+    if (slot < 0) return 0;
+    Root *root = &e->roots[slot];
     const uint64_t wanted = (uint64_t)ROOT_LIFE_SIZES * root->size, life = wanted < ROOT_LIFE_BYTES ? ROOT_LIFE_BYTES : wanted;
     if (!root->at || root->at + (life < e->reach / 2 ? life : e->reach / 2) < block_end(e->block)) {
-        encode(e, is_pixel, first_buffer(root->memory), NULL, e->length);
+        encode(e, alone(e, is_pixel, first_buffer(root->memory)));
         if (write_root(e, root, link)) return TXB_NO_MEMORY;
     }
-    size_t size = encode(e, is_pixel, frame, first_buffer(root->memory), largest_delta(root->size));
+    size_t size = encode(e, against_root(root, frame));
     if (!size) return 0;
     root->last_used = ++e->clock;
     h->standalone_bytes = root->size;
@@ -87,7 +113,7 @@ static int add_root(FrameEncoder *e, int is_pixel, const uint8_t *frame, size_t 
         if (e->roots[i].last_used < root->last_used) root = &e->roots[i];
     if (!root->memory && !(root->memory = calloc(1, 64 + padded(e->length)))) return TXB_NO_MEMORY;
     memcpy(first_buffer(root->memory), frame, e->length);
-    root->last_used = ++e->clock;
+    root->added = root->last_used = ++e->clock;
     root->size = size;
     root->is_pixel = is_pixel;
     return write_root(e, root, link);
@@ -95,7 +121,7 @@ static int add_root(FrameEncoder *e, int is_pixel, const uint8_t *frame, size_t 
 
 /* Writes a frame with no base. Returns its size, or a negative error. */
 static ptrdiff_t write_alone(FrameEncoder *e, History *h, int may_be_root, const uint8_t *frame, Link *link) {
-    size_t size = encode(e, h->key_is_pixel, frame, NULL, e->length);
+    size_t size = encode(e, alone(e, h->key_is_pixel, frame));
     int status;
     if (!size) {
         h->key_is_pixel = 0;
@@ -128,8 +154,7 @@ static ptrdiff_t write_key(FrameEncoder *e, History *h, int is_pixel, const uint
 static ptrdiff_t write_against_key(FrameEncoder *e, History *h, const uint8_t *frame, Link *link) {
     const Link key = h->key_link;
     if (!key.at || key.needs + e->reach / 4 * 3 < block_end(e->block)) return 0;
-    const uint64_t mean = h->spent / h->records, worthwhile = largest_delta(h->standalone_bytes);
-    size_t size = encode(e, h->key_is_pixel, frame, h->key, mean < worthwhile ? mean : worthwhile);
+    size_t size = encode(e, against_key(h, frame));
     if (!size) return 0;
     h->spent += size;
     h->records++;
@@ -143,8 +168,8 @@ static int uses_pixel(const FrameEncoder *e, const History *h) {
 
 /* The smallest record that a codec could make of the frame. */
 static uint64_t least_size(FrameEncoder *e, const History *h, int is_pixel, const uint8_t *frame) {
-    size_t delta = h->key_link.at ? encode(e, is_pixel, frame, h->key, e->length) : 0;
-    size_t key = encode(e, is_pixel, frame, NULL, delta ? delta : e->length);
+    size_t delta = h->key_link.at ? encode(e, (Trial){is_pixel, frame, h->key, 0, e->length, 0}) : 0;
+    size_t key = encode(e, (Trial){is_pixel, frame, NULL, 0, delta ? delta : e->length, 0});
     return key ? key : delta ? delta : e->length;
 }
 
@@ -169,6 +194,17 @@ int txb_write_frame(FrameEncoder *e, History *h, const uint8_t *frame, Link *lin
     h->window_spent += (uint64_t)size;
     h->window_frames++;
     return 0;
+}
+
+static size_t add_trial(const FrameEncoder *e, FrameDraft *draft, Trial t) {
+    t.size = run_trial(e, &t, draft->payload);
+    return (draft->trials[draft->count++] = t).size;
+}
+
+void txb_draft_frame(const FrameEncoder *e, const History *h, const uint8_t *frame, FrameDraft *draft) {
+    if (h->key_link.at && add_trial(e, draft, against_key(h, frame))) return;
+    const int is_pixel = uses_pixel(e, h), slot = looks_for_base(h) ? nearest_root(e, is_pixel, frame) : -1;
+    if (slot < 0 || !add_trial(e, draft, against_root(&e->roots[slot], frame))) add_trial(e, draft, alone(e, is_pixel, frame));
 }
 
 int txb_write_raw(FrameEncoder *e, const uint8_t *bytes, size_t size, Link *link) {

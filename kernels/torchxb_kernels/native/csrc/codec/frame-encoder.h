@@ -37,12 +37,27 @@ typedef struct {
 typedef struct {
     uint8_t *memory; /* holds the frame, at first_buffer; null if the slot is empty */
     uint64_t at;     /* of the latest copy, or 0 if none may be linked to */
-    uint64_t last_used;
+    uint64_t added, last_used; /* by the encoder's `clock` */
     size_t size;
     int is_pixel;
 } Root;
 
 enum { MAX_ROOTS = 8 };
+
+/* One run of a codec, which depends on nothing but these arguments. */
+typedef struct {
+    int is_pixel;
+    const uint8_t *frame, *base;
+    uint64_t base_added, limit; /* `base_added` is that of a root, whose memory may be used again; or else 0 */
+    size_t size;                /* 0 if it was above the limit */
+} Trial;
+
+/* The runs that writing a frame is likely to need: see Note [Drafts]. Only the last can have a size. */
+typedef struct {
+    uint8_t *payload; /* a padded buffer, with that run's result */
+    size_t count;
+    Trial trials[3];
+} FrameDraft;
 
 /* Set the first six members, and zero the rest. */
 typedef struct {
@@ -54,10 +69,14 @@ typedef struct {
     uint8_t *payload; /* a padded buffer for a frame, as it is before any filter */
     Root roots[MAX_ROOTS];
     uint64_t clock;
+    const FrameDraft *draft; /* for the frame that is being written, or null */
 } FrameEncoder;
 
 /* Appends a record for `frame`, which is in a padded buffer. Returns 0 or a negative error. */
 int txb_write_frame(FrameEncoder *encoder, History *history, const uint8_t *frame, Link *link);
+
+/* Adds to a draft that has no trials. It changes nothing else, so several threads may do this at once. */
+void txb_draft_frame(const FrameEncoder *encoder, const History *history, const uint8_t *frame, FrameDraft *draft);
 
 int txb_write_raw(FrameEncoder *encoder, const uint8_t *bytes, size_t size, Link *link);
 

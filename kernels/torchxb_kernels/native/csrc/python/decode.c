@@ -1,89 +1,35 @@
 #include "python/take.h"
+#include "python/threads.h"
 
 #include "codec/decoder.h"
 #include "codec/zstd.h"
 #include "pack/alike.h"
 
-/* Note [Threads]
- * Threads are started for one batch and are gone after it, so a fork finds none, and Ctrl-C cannot
- * leave one reading pages. They never call Python: an item that needs it, which is one
- * with a gzip record, is left for the calling thread. */
-enum { MAX_THREADS = 16 };
-
 typedef struct {
     const Isa *isa;
     const Field *field;
     Batch batch;
-    PyThread_type_lock running; /* held until its thread ends; null if the calling thread decodes it */
-    int status;
-} Share;
+} Decoding;
 
-static Batch part_of(const Batch *whole, const Field *field, size_t start, size_t stop) {
-    Batch part = *whole;
-    part.items = stop - start;
-    for (size_t c = 0; c < part.columns; c++) {
-        part.refs[c] += start;
-        part.outs[c] += start * field->item_bytes;
-    }
-    return part;
+static int decode_parts(void *context, void *parts) {
+    const Decoding *decoding = context;
+    return txb_decode_parts(decoding->isa, decoding->field, &decoding->batch, txb_next_part, parts);
 }
 
-static void decode_share(void *argument) {
-    Share *share = argument;
-    share->status = txb_decode(share->isa, share->field, &share->batch);
-    if (share->running) PyThread_release_lock(share->running);
-}
-
-static void start_share(Share *share) {
-    if (!(share->running = PyThread_allocate_lock())) return;
-    PyThread_acquire_lock(share->running, WAIT_LOCK);
-    if (PyThread_start_new_thread(decode_share, share) != (unsigned long)-1) return;
-    PyThread_release_lock(share->running);
-    PyThread_free_lock(share->running);
-    share->running = NULL;
-}
-
-static void finish_share(Share *share) {
-    if (!share->running) {
-        decode_share(share);
-        return;
-    }
-    PyThread_acquire_lock(share->running, WAIT_LOCK);
-    PyThread_release_lock(share->running);
-    PyThread_free_lock(share->running);
-}
-
-static int decode_deferred(const Isa *isa, const Field *field, const Batch *batch, const uint8_t *deferred) {
-    int status = 0;
-    for (size_t start = 0, stop; start < batch->items && !status; start = stop) {
-        for (stop = start; stop < batch->items && deferred[stop] == deferred[start];) stop++;
-        Batch run = part_of(batch, field, start, stop);
-        if (deferred[start]) status = txb_decode(isa, field, &run);
-    }
-    return status;
-}
-
+/* Helpers cannot call Python. So the items that need it, which are those with a gzip record, are flagged in
+ * `deferred`, and the calling thread decodes them afterwards. */
 static int decode_on_threads(const Field *field, const Batch *batch, size_t threads) {
-    const Isa *isa = txb_isa;
-    Callback *callback = batch->context;
-    Share shares[MAX_THREADS];
+    Decoding decoding = {txb_isa, field, *batch};
     uint8_t *deferred = NULL;
-    int status = 0;
-    threads = smaller(threads, batch->items ? batch->items : 1);
-    if (threads > 1 && !(deferred = PyMem_Calloc(batch->items, 1))) return TXB_NO_MEMORY;
-    for (size_t t = 0; t < threads; t++) {
-        size_t start = batch->items * t / threads, stop = batch->items * (t + 1) / threads;
-        shares[t] = (Share){isa, field, part_of(batch, field, start, stop), NULL, 0};
-        shares[t].batch.deferred = deferred ? deferred + start : NULL;
-        if (t) start_share(&shares[t]);
+    if (threads > 1 && !(deferred = decoding.batch.deferred = PyMem_Calloc(batch->items + 1, 1))) return TXB_NO_MEMORY;
+    begin_kernel(batch->context, batch->columns * batch->items * field->item_bytes);
+    int status = txb_share_work(decode_parts, &decoding, batch->items, threads);
+    for (size_t start = 0, stop; deferred && start < batch->items && !status; start = stop) {
+        for (stop = start; stop < batch->items && deferred[stop] == deferred[start];) stop++;
+        const Batch run = part_of(batch, field, start, stop);
+        if (deferred[start]) status = txb_decode(decoding.isa, field, &run);
     }
-    begin_kernel(callback, batch->columns * batch->items * field->item_bytes);
-    for (size_t t = 0; t < threads; t++) {
-        finish_share(&shares[t]);
-        if (shares[t].status) status = shares[t].status;
-    }
-    if (deferred && !status) status = decode_deferred(isa, field, batch, deferred);
-    end_kernel(callback);
+    end_kernel(batch->context);
     PyMem_Free(deferred);
     return status;
 }
@@ -130,7 +76,7 @@ static int decode_columns(PyObject *arrays, PyObject *entry, PyObject *expand) {
         at[c] = PyLong_AsSsize_t(PyList_GetItem(positions, c));
         if (!add_column(PyList_GetItem(arrays, at[c]), PyList_GetItem(outs, c), field.item_bytes, &batch)) return 0;
     }
-    int status = decode_on_threads(&field, &batch, threads < 1 ? 1 : smaller((size_t)threads, MAX_THREADS));
+    int status = decode_on_threads(&field, &batch, threads < 1 ? 1 : (size_t)threads);
     for (Py_ssize_t c = 0; c < count && !status; c++) PyList_SetItem(arrays, at[c], Py_NewRef(PyList_GetItem(outs, c)));
     return !status || txb_raise(status);
 }

@@ -1,18 +1,24 @@
 #include "python/encode.h"
+#include "python/threads.h"
 
 static const char CAPSULE[] = "torchxb_kernels.encoder";
+
+/* Encoding items of so many bytes takes a few times as long as waking a thread. */
+enum { RLE_BYTES_FOR_A_THREAD = 1 << 20, PIXEL_BYTES_FOR_A_THREAD = 1 << 17 };
 
 typedef struct {
     Encoder *encoder;
     Callback callback; /* to the library's compressor; or if there is a filter, to what extends that */
     OwnFilter *filter;
-    size_t streams, item_bytes;
+    PyObject *count_threads; /* null if the codec is a library's, which needs Python */
+    size_t streams, item_bytes, thread_items; /* a thread is worth so many items */
     int columns_apart; /* whether the second array's items continue streams of their own */
 } Handle;
 
 static void free_handle(Handle *handle) {
     txb_encoder_free(handle->encoder);
     Py_DECREF(handle->callback.function);
+    Py_XDECREF(handle->count_threads);
     PyMem_Free(handle->filter);
     PyMem_Free(handle);
 }
@@ -61,14 +67,14 @@ static PyObject *new_encoder(PyObject *module, PyObject *args) {
     Split *split = &config.split;
     Codec *codec = &config.codec;
     Image *image = &codec->image;
-    PyObject *function, *extents, *strides, *description;
+    PyObject *function, *extents, *strides, *description, *count_threads;
     size_t itemsize;
     int columns_apart;
-    if (!PyArg_ParseTuple(args, "nnnKip(nnnn)O(nnnnOO)pOn", &config.streams, &config.item_bytes,
+    if (!PyArg_ParseTuple(args, "nnnKip(nnnn)O(nnnnOO)pOnO", &config.streams, &config.item_bytes,
                           &config.page_bytes, &config.reach, &codec->kind, &codec->is_auto, &image->channels,
                           &image->interleaved, &image->height, &image->width, &function, &split->frames,
                           &split->axis, &split->run, &split->chunk, &extents, &strides, &columns_apart,
-                          &description, &itemsize))
+                          &description, &itemsize, &count_threads))
         return NULL;
     Py_ssize_t dims = txb_read_sizes(extents, split->extents);
     if (dims < 0 || txb_read_sizes(strides, split->strides) < 0) return NULL;
@@ -77,6 +83,8 @@ static PyObject *new_encoder(PyObject *module, PyObject *args) {
     Handle *handle = PyMem_Calloc(1, sizeof *handle);
     if (!handle) return PyErr_NoMemory();
     handle->callback.function = Py_NewRef(function);
+    if (codec->kind == KIND_KEY || codec->kind == KIND_PIXEL_KEY) handle->count_threads = Py_NewRef(count_threads);
+    handle->thread_items = (codec->kind == KIND_KEY ? RLE_BYTES_FOR_A_THREAD : PIXEL_BYTES_FOR_A_THREAD) / config.item_bytes + 1;
     handle->streams = config.streams;
     handle->item_bytes = config.item_bytes;
     handle->columns_apart = columns_apart;
@@ -107,6 +115,47 @@ static int read_input(PyObject *arrays, const NdArray *streams, Input *input) {
     return 1;
 }
 
+/* The items of an input from `first` on. */
+typedef struct {
+    const Handle *handle;
+    const Input *input;
+    Py_ssize_t first;
+} Wave;
+
+static size_t stream_of(const Wave *wave, Py_ssize_t array, Py_ssize_t item) {
+    return (size_t)wave->input->streams[item] + (wave->handle->columns_apart ? (size_t)array * wave->handle->streams : 0);
+}
+
+static int draft_parts(void *context, void *parts) {
+    const Wave *wave = context;
+    const Input *input = wave->input;
+    for (size_t start, stop; txb_next_part(parts, &start, &stop);)
+        for (Py_ssize_t i = wave->first + (Py_ssize_t)start; i < wave->first + (Py_ssize_t)stop; i++)
+            for (Py_ssize_t a = 0; a < input->arrays; a++)
+                txb_encoder_draft(wave->handle->encoder, stream_of(wave, a, i), input->data[a] + i * input->strides[a]);
+    return 0;
+}
+
+/* Drafts the wave on threads, if it is long enough for that. Returns the item after its last. */
+static Py_ssize_t draft_wave(Wave *wave, size_t threads) {
+    const Handle *handle = wave->handle;
+    const size_t left = (size_t)(wave->input->items - wave->first);
+    const size_t spacing = handle->columns_apart && wave->input->arrays > 1 ? handle->streams : 0;
+    const size_t length = txb_encoder_plan_wave(handle->encoder, wave->input->streams + wave->first, left, spacing);
+    threads = smaller(threads, length / handle->thread_items);
+    if (threads > 1) txb_share_work(draft_parts, wave, length, threads);
+    return wave->first + (Py_ssize_t)(length ? length : left);
+}
+
+/* Returns 0 with an exception. */
+static size_t threads_for(const Handle *handle, const Input *input) {
+    if (!handle->count_threads || smaller((size_t)input->items, handle->streams) < 2 * handle->thread_items) return 1;
+    PyObject *allowed = PyObject_CallNoArgs(handle->count_threads);
+    const size_t threads = allowed ? PyLong_AsSize_t(allowed) : 0;
+    Py_XDECREF(allowed);
+    return PyErr_Occurred() ? 0 : threads ? threads : 1;
+}
+
 /* Item by item, so that each observation is compared with the one before it in its stream. */
 const Block *txb_encode(PyObject *encoder, const Input *input, uint64_t head, int64_t *refs) {
     Handle *handle = PyCapsule_GetPointer(encoder, CAPSULE);
@@ -115,15 +164,16 @@ const Block *txb_encode(PyObject *encoder, const Input *input, uint64_t head, in
         PyErr_SetString(PyExc_ValueError, "an item belongs to a stream that the encoder does not have");
         return NULL;
     }
-    if (!handle) return NULL;
+    const size_t threads = handle ? threads_for(handle, input) : 0;
+    if (!threads) return NULL;
     const Block *block = txb_encoder_begin(handle->encoder, head);
+    Wave wave = {handle, input, 0};
     int64_t ref = 0;
     begin_kernel(&handle->callback, (size_t)(input->items * input->arrays) * handle->item_bytes);
     for (Py_ssize_t i = 0; i < input->items && ref >= 0; i++) {
+        if (threads > 1 && i == wave.first) wave.first = draft_wave(&wave, threads);
         for (Py_ssize_t a = 0; a < input->arrays && ref >= 0; a++) {
-            const uint8_t *observation = input->data[a] + i * input->strides[a];
-            size_t stream = (size_t)input->streams[i] + (handle->columns_apart ? (size_t)a * handle->streams : 0);
-            ref = txb_encoder_add(handle->encoder, stream, observation);
+            ref = txb_encoder_add(handle->encoder, stream_of(&wave, a, i), input->data[a] + i * input->strides[a]);
             refs[a * input->items + i] = ref;
         }
     }

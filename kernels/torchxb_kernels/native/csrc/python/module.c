@@ -88,7 +88,7 @@ static PyMethodDef methods[] = {
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = methods};
 
 /* Each python/NAME.c lists its own functions in txb_NAME_methods. */
-#define PARTS(X) X(append) X(array) X(decode) X(draw) X(encode) X(gae) X(move) X(pack) X(put) X(take) X(tree)
+#define PARTS(X) X(append) X(array) X(decode) X(draw) X(encode) X(gae) X(move) X(pack) X(put) X(take) X(threads) X(tree)
 #define DECLARE(name) extern PyMethodDef txb_##name##_methods[];
 #define LIST(name) txb_##name##_methods,
 PARTS(DECLARE)
@@ -101,7 +101,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     for (PyMethodDef **part = parts; module && *part; part++)
         if (PyModule_AddFunctions(module, *part) < 0) Py_CLEAR(module);
 #ifdef Py_GIL_DISABLED
-    /* The globals are constant after import, and each buffer's lock guards what it passes in. */
+    /* The globals are constant after import or have a lock, and each buffer's lock guards what it passes in. */
     if (module && PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED) < 0) Py_CLEAR(module);
 #endif
     return module;
