@@ -9,8 +9,8 @@ MEAN, STD = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
 
 def film(count, shape=(3, 40, 48)):
     """8-bit frames, channels first, of a camera that pans over one picture."""
-    scene = pictures.filmed(np.random.default_rng(0), (*shape[:2], shape[2] + count))
-    return np.stack([scene[..., step : step + shape[2]] for step in range(count)])
+    scene = pictures.filmed(np.random.default_rng(0), (*shape[:2], shape[2] + 5 * count))
+    return np.stack([scene[..., left : left + shape[2]] for left in range(0, 5 * count, 5)])
 
 
 def scaled(frames, dtype=np.float32):

@@ -6,6 +6,7 @@ import numpy as np
 
 from torchxb._core.codecs import Codec
 from torchxb._core.field_reader import FieldSpec
+from torchxb._core.filter_choice import new_encoder
 from torchxb._core.layout import LayoutFinder
 from torchxb._core.pages import Geometry
 from torchxb._core.resuming import layout_of, stored_keys
@@ -95,7 +96,7 @@ class FieldEncoder:
         keys = []
         if earlier and len(streams):
             keys = stored_keys(table, self._config(), int(streams[0]), earlier)
-        encoder = self.encoder or self._kernels.new_encoder(self._config())
+        encoder = self.encoder or new_encoder(self._kernels, self._config())
         self.encoder = None
         try:
             block = encoder.encode(arrays, streams, head, keys)

@@ -10,18 +10,21 @@ class FieldStats:
     :param codec: Such as `zstd/3`, or `plain` for a small field in an ordinary array. For `auto`,
         what it chose for a sample of the items, with `+` between several
     :param backend: The back end that decodes it
+    :param filter: What `auto` does to numbers of two bytes or more before the codec: `table`,
+        `gradient` or `planes`, with `+` between several. None if it does nothing
 
     >>> import numpy as np, torchxb
     >>> buffer = torchxb.TensorBuffer(100, codec="zstd/3", backend="numpy")
     >>> _ = buffer.add({"obs": np.tri(84)})
     >>> buffer.stats().fields["obs"]
-    FieldStats(codec='zstd/3', backend='numpy')
+    FieldStats(codec='zstd/3', backend='numpy', filter=None)
     """
 
     __module__ = "torchxb"
 
     codec: str
     backend: str
+    filter: str | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -63,7 +66,8 @@ class Stats:
 
     def __repr__(self) -> str:
         fields = "".join(
-            f"\n  {name}: {field.codec}, by {field.backend}"
+            f"\n  {name}: {f'{field.filter}, then ' if field.filter else ''}"
+            f"{field.codec}, by {field.backend}"
             + (f" ({self.instruction_set})" if field.backend == "native" else "")
             for name, field in self.fields.items()
         )

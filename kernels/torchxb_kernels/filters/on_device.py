@@ -66,4 +66,4 @@ def undo(items: Tensor, group: Group, arrays: list[Tensor]) -> None:
     if is_whole_batch:
         places.copy_(pieces)
     else:
-        places.index_copy_(0, rows, pieces)
+        places[rows] = pieces

@@ -59,10 +59,11 @@ class Planes(Filter):
         if self.span:
             bias = self._bias.view(f"i{self.itemsize}").item()
             numbers = numbers.bitwise_xor_(bias).sub_(bias)
+            sums = torch.promote_types(values.dtype, torch.int32)  # MPS may lack narrower ones.
             for distance in self._distances:
                 rows = torch.unflatten(numbers, 2, (-1, distance))
-                numbers = rows.cumsum(2, dtype=values.dtype).flatten(2)
-        return numbers
+                numbers = rows.cumsum(2, dtype=sums).flatten(2)
+        return numbers.to(values.dtype)
 
     @property
     def _distances(self) -> tuple[int, int]:
