@@ -5,7 +5,7 @@ import numpy as np
 from torchxb_kernels.format import LINK, RECORD_HEADER, SLACK, STACK_HEADER
 from torchxb_kernels.interface import Array, Destination, Moved, Refs
 from torchxb_kernels.page_table import PageTable
-from torchxb_kernels.reference.records import linked_records, read_record, read_stack
+from torchxb_kernels.reference.records import linked_records, read_chain, read_stack
 
 
 def move(table: PageTable, refs: Refs, to: Destination, outs: list[Array]) -> Moved:
@@ -29,7 +29,7 @@ def move(table: PageTable, refs: Refs, to: Destination, outs: list[Array]) -> Mo
 
     def move_record(at: int, length: int, horizon: int) -> tuple[int, int]:
         if at not in newest or newest[at][1] < horizon:
-            base_at = read_record(table, at, length).base_at
+            base_at = read_chain(table, at, length)[at].base_at
             bases = [move_record(base_at, length, horizon)] if base_at else []
             size = RECORD_HEADER.size + RECORD_HEADER.unpack_from(source(at))[1]
             copy(at, size, RECORD_HEADER.size, bases)

@@ -41,12 +41,12 @@ static uint8_t *copy_bytes(Mover *m, uint64_t from, size_t size, uint64_t *to) {
 }
 
 /* Copies a record after whatever it is a difference from. The result is good until the next copy. */
-static const Copied *move_record(Mover *m, uint64_t from, size_t frame_bytes, uint64_t horizon) {
+static const Copied *move_record(Mover *m, uint64_t from, size_t frame_bytes, uint64_t horizon, int depth) {
     const Copied *known = usable_copy(m, from, horizon), *base = NULL;
     if (known) return known;
     Record record;
-    if (!read_record(m->source, from, frame_bytes, &record)) return fail(m, TXB_CORRUPT);
-    if (record.base_at && !(base = move_record(m, record.base_at, frame_bytes, horizon))) return NULL;
+    if (depth == MAX_CHAIN || !read_record(m->source, from, frame_bytes, &record)) return fail(m, TXB_CORRUPT);
+    if (record.base_at && !(base = move_record(m, record.base_at, frame_bytes, horizon, depth + 1))) return NULL;
     uint64_t to;
     size_t size = (size_t)(record.payload + record.size - locate(m->source, from, RECORD_HEADER));
     uint8_t *bytes = copy_bytes(m, from, size, &to);
@@ -62,7 +62,7 @@ static const Copied *move_stack(Mover *m, uint64_t from) {
     if (!read_stack(m->source, (int64_t)from, &stack)) return fail(m, TXB_CORRUPT);
     for (size_t f = 0; f < stack.links; f++) {
         if (!stack.at[f]) continue;
-        if (!(copy = move_record(m, stack.at[f], linked_bytes(m->source, &stack, f), horizon))) return NULL;
+        if (!(copy = move_record(m, stack.at[f], linked_bytes(m->source, &stack, f), horizon, 0))) return NULL;
         stack.at[f] = copy->to;
         if (copy->needs < needs) needs = copy->needs;
     }
