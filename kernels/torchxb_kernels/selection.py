@@ -1,8 +1,6 @@
 """Which rows of which columns a batch holds. Every kernel that reads a batch starts from these.
 
-An index has an entry for each leading axis of the columns, as in NumPy. An entry may be a `Draw`,
-so that one native call can do a whole sample. The kernel puts the numbers that it drew in the
-entry's place, so a second call with the same index reads the same rows.
+An index has an array for each leading axis of the columns, as in NumPy.
 """
 
 from typing import Any, NamedTuple, TypeAlias
@@ -11,14 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchxb_kernels.page_table import PageTable
-
-
-class Draw(NamedTuple):
-    """Stands for `RandomState(bits).randint(0, bound, shape)`."""
-
-    bits: np.random.BitGenerator
-    bound: int
-    shape: tuple[int]
 
 
 class Masked(NamedTuple):
@@ -36,7 +26,7 @@ class Masked(NamedTuple):
         return self.values.dtype
 
 
-Index: TypeAlias = list[NDArray[Any] | Draw]
+Index: TypeAlias = list[NDArray[Any]]
 Selectable: TypeAlias = NDArray[Any] | Masked
 # A field's pages, the positions of one or two equally long columns of references into them, and an
 # output for each.
@@ -45,10 +35,6 @@ Decoding: TypeAlias = tuple[PageTable, list[int], list[NDArray[Any]]]
 
 def take(columns: list[Selectable], index: Index) -> list[NDArray[Any]]:
     """Every `column[index]` in a new array, for any index that NumPy takes."""
-    for axis, entry in enumerate(index):
-        if type(entry) is Draw:
-            random = np.random.RandomState(entry.bits)
-            index[axis] = random.randint(0, entry.bound, entry.shape, np.int64)
     return [_take_column(column, tuple(index)) for column in columns]
 
 

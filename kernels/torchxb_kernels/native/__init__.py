@@ -15,8 +15,7 @@ from torchxb_kernels.native._native import (
     tree_set,
     use_instruction_set,
 )
-from torchxb_kernels.native.decoder import check, decode, first_alike, read, take
-from torchxb_kernels.native.draws import draw
+from torchxb_kernels.native.decoder import check, decode, draw, first_alike, read, take
 from torchxb_kernels.native.encoder import Encoder
 from torchxb_kernels.native.mover import move
 from torchxb_kernels.native.zstd import link_zstd

@@ -1,8 +1,9 @@
-"""Hands page tables to the C decoder."""
+"""Reads batches in C: draws rows, selects them, and decodes them."""
 
+import numpy as np
 import torch
 
-from torchxb_kernels import selection
+from torchxb_kernels import reference, selection
 from torchxb_kernels.format import KINDS, Kind
 from torchxb_kernels.interface import Array, Expand, Refs
 from torchxb_kernels.native import _native
@@ -19,6 +20,11 @@ _SLOWNESS: dict[int, int] = {Kind.LZ4: 4, Kind.ZSTD: 12} | {
     kind: 4 for kind, info in KINDS.items() if info.codec == "pixel"
 }
 _LEAST_BYTES_FOR_THREADS = 2 * _BYTES_FOR_A_THREAD // max(_SLOWNESS.values())
+
+
+def draw(bits: np.random.BitGenerator, bound: int, count: int) -> Refs:
+    drawn = _native.draw(bits, bound, count)
+    return reference.draw(bits, bound, count) if drawn is None else drawn
 
 
 def take(columns: list[Selectable], index: Index) -> list[Array]:

@@ -81,7 +81,7 @@ static int decode_columns(PyObject *arrays, PyObject *entry, PyObject *expand) {
     return !status || txb_raise(status);
 }
 
-/* A whole sample: the draws, the rows of every column, and the decoding. */
+/* A whole sample: the rows of every column, and the decoding. */
 static PyObject *read_batch(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     if (count != 4 || !PyList_Check(args[2]))
         return PyErr_Format(PyExc_TypeError, "expected columns, an index, a list of fields and a function");

@@ -1,6 +1,6 @@
 /* np.random.randint(0, bound, count), without the 10 us that it spends on its arguments. NumPy
  * guarantees that this stream never changes: masked 32-bit words, those too large thrown away. */
-#include "python/take.h"
+#include "python/array.h"
 
 /* NumPy's public bitgen_t. */
 typedef struct {
@@ -46,19 +46,16 @@ static int fill_under_lock(PyObject *generator, int64_t *out, Py_ssize_t count, 
     return is_done;
 }
 
-PyObject *txb_draw(PyObject *bits, PyObject *bound_object, PyObject *count_object) {
-    long long bound = PyLong_AsLongLong(bound_object);
-    Py_ssize_t count = PyErr_Occurred() ? 0 : PyNumber_AsSsize_t(count_object, NULL);
+/* Returns None if NumPy must draw the numbers. */
+static PyObject *draw(PyObject *module, PyObject *const *args, Py_ssize_t arguments) {
+    if (arguments != 3) return PyErr_Format(PyExc_TypeError, "expected a bit generator, a bound and a count");
+    long long bound = PyLong_AsLongLong(args[1]);
+    Py_ssize_t count = PyErr_Occurred() ? 0 : PyNumber_AsSsize_t(args[2], NULL);
     if (PyErr_Occurred() || (!no_numbers && !make_constants())) return NULL;
     if (bound < 1 || bound > UINT32_MAX || count < 0 || count > INT32_MAX) return Py_NewRef(Py_None);
     PyObject *out = txb_new_array(&count, 1, ((NdArray *)no_numbers)->dtype);
-    if (out && !fill_under_lock(bits, (int64_t *)((NdArray *)out)->data, count, (uint32_t)(bound - 1))) Py_CLEAR(out);
+    if (out && !fill_under_lock(args[0], (int64_t *)((NdArray *)out)->data, count, (uint32_t)(bound - 1))) Py_CLEAR(out);
     return out;
-}
-
-static PyObject *draw(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    if (count != 3) return PyErr_Format(PyExc_TypeError, "expected a bit generator, a bound and a count");
-    return txb_draw(args[0], args[1], args[2]);
 }
 
 PyMethodDef txb_draw_methods[] = {{"draw", FAST(draw), NULL}, {NULL, NULL, 0, NULL}};

@@ -1,18 +1,5 @@
 #include "python/take.h"
 
-/* Replaces each Draw by its numbers, in order. Returns as txb_read_index does. */
-static int make_draws(PyObject *entries) {
-    for (Py_ssize_t a = 0; a < PyList_Size(entries); a++) {
-        PyObject *entry = PyList_GetItem(entries, a);
-        if (!PyTuple_Check(entry) || PyTuple_CheckExact(entry)) continue;
-        PyObject *shape = PyTuple_GetItem(entry, 2), *count = shape ? PyTuple_GetItem(shape, 0) : NULL;
-        PyObject *drawn = count ? txb_draw(PyTuple_GetItem(entry, 0), PyTuple_GetItem(entry, 1), count) : NULL;
-        if (drawn == Py_None) return Py_DECREF(drawn), 0;
-        if (!drawn || PyList_SetItem(entries, a, drawn) < 0) return -1;
-    }
-    return 1;
-}
-
 static int read_arrays(PyObject *arrays, Index *index) {
     Py_ssize_t axes = PyList_Size(arrays);
     if (axes < 1 || axes > 2) return 0;
@@ -40,8 +27,7 @@ int txb_read_index(PyObject *entries, Index *index) {
     *index = (Index){.items = 1};
     if (entries == Py_None) return 1;
     if (!PyList_Check(entries)) return PyErr_SetString(PyExc_TypeError, "an index is a list or None"), -1;
-    int outcome = make_draws(entries);
-    return outcome > 0 ? read_arrays(entries, index) : outcome;
+    return read_arrays(entries, index);
 }
 
 static const NdArray *as_column(PyObject *object, const Index *index) {

@@ -21,7 +21,7 @@ typedef struct {
     size_t row_bytes;
 } Column;
 
-/* Makes the draws in a list, and reads it; or takes None. Returns 1, 0 if it is not a usual index, or
+/* Reads a list of arrays, or takes None. Returns 1, 0 if it is not a usual index, or
  * -1 with an exception. */
 int txb_read_index(PyObject *entries, Index *index);
 
@@ -36,8 +36,5 @@ PyObject *txb_take_column(const Column *column, const Index *index);
 
 /* A list of every column's rows. Returns None if NumPy must take them, or null with an exception. */
 PyObject *txb_take(PyObject *columns, PyObject *entries);
-
-/* The numbers for a Draw. Returns None if NumPy must draw them, or null with an exception. */
-PyObject *txb_draw(PyObject *bits, PyObject *bound, PyObject *count);
 
 #endif
