@@ -11,6 +11,7 @@ import torch
 
 from frequencies import assert_drawn_in_proportion
 from oracle import assert_same_bits
+from stream_model import StreamModel, use_small_parts
 from torchxb import FormatError, PrioritizedSampler, TensorBuffer
 from torchxb._core.backends import host_kernels
 from torchxb._sampling.sum_tree import SumTree
@@ -236,3 +237,52 @@ def test_a_buffer_may_hold_its_own_sampler():
     loaded = pickle.loads(pickle.dumps(buffer))
     assert loaded.sampler.buffer is loaded
     assert loaded.sampler.sample(9)[0].tolist() == [2] * 9
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_windows_are_drawn_by_their_first_item_s_priority_through_any_history(seed, monkeypatch):
+    use_small_parts(monkeypatch, seed)
+    rng, streams = np.random.default_rng(seed), [1, 3][seed % 2]
+    buffer, model = TensorBuffer(40, streams=streams, seed=0), StreamModel(40, streams)
+    sampler, priorities = PrioritizedSampler(buffer, alpha=1), {}
+    for _ in range(40):
+        done = rng.random(rng.choice([1, 4, 50])) < 0.15
+        stream = rng.integers(0, streams, len(done)) if seed > 3 else None
+        buffer.extend(model.extend(done, stream), stream)
+        ids, given = rng.choice(model.ids, 8), rng.choice([0, 0.5, 1], 8)
+        sampler.update(ids, given)
+        priorities |= dict(zip(ids.tolist(), given, strict=True))
+        model.done[ids[0]] ^= True
+        buffer.update(ids[0], {"done": model.done[ids[0]]})
+        length, boundary = int(rng.choice([1, 3, 3, 6])), rng.choice(["auto", "auto", None])
+        windows = [w for w in model.windows(length, boundary) if priorities.get(w[0], 1)]
+        if not windows:
+            with pytest.raises(ValueError, match=r"no sequence of|every window's priority is 0"):
+                sampler.sample_sequences(1, length, boundary=boundary)
+            continue
+        batch, ids, weights = sampler.sample_sequences(2000, length, 1, boundary)
+        assert np.unique(batch["id"], axis=0).tolist() == windows
+        assert torch.equal(ids, batch["id"][:, 0])
+        drawn = np.array([priorities.get(i, 1) for i in ids.tolist()])
+        assert weights.tolist() == (drawn.min() / drawn).tolist()
+        if rng.random() < 0.05:
+            buffer.clear()
+            model.clear()
+
+
+def test_items_that_begin_no_window_take_no_share_however_high_their_priority():
+    sampler = PrioritizedSampler(TensorBuffer.from_episodes([range(5), range(2)], seed=0), 1)
+    sampler.update(range(7), [1, 2, 5, 1e30, 1e30, 1e30, 1e30])
+    assert_drawn_in_proportion(sampler.sample_sequences(9000, 3)[1], np.array([1, 2, 5]))
+    for length in 6, 10**12:
+        with pytest.raises(ValueError, match=f"no sequence of {length} fits"):
+            sampler.sample_sequences(1, length)
+
+
+def test_ids_are_on_the_cpu_whatever_the_default_device():
+    buffer = TensorBuffer.from_episodes([range(5)])
+    sampler = PrioritizedSampler(buffer)
+    with torch.device("meta"):
+        ids = [sampler.sample(2)[1], sampler.sample_sequences(2, 2)[1], buffer.episodes()[0]]
+        ids += buffer.sample(2, return_ids=True)[1], buffer.state_dict()["file"]
+    assert {each.device.type for each in ids} == {"cpu"}

@@ -95,7 +95,7 @@ class Flags:
 
 
 def can_be_flag(leaf: Leaf) -> bool:
-    return all(extent == 1 for extent in leaf.shape)
+    return not leaf.is_text and all(extent == 1 for extent in leaf.shape)
 
 
 def flag_column(schema: Schema, name: str) -> int:

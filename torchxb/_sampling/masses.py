@@ -23,7 +23,7 @@ class Masses:
 
     def __init__(self, capacity: int, alpha: float, kernels: HostKernels) -> None:
         self.alpha = exponent("alpha", alpha)
-        self.tree = SumTree(capacity, kernels)
+        self.tree, self._kernels = SumTree(capacity, kernels), kernels
         self.highest = 1.0
         self.first_id = 0
         self.seen = 0  # how many items, from `first_id` on, have been given a mass
@@ -50,6 +50,12 @@ class Masses:
             self.tree.set(new % self._capacity, np.full(len(new), self.highest))
             self.seen = inserted
 
+    def lengthened(self, capacity: int) -> "Masses":
+        """The same masses, for a ring that has grown and so has overwritten nothing."""
+        longer = Masses(capacity, self.alpha, self._kernels)
+        longer.restore(self.state(), self.seen, self.first_id)
+        return longer
+
     def ids_of(self, rows: Refs) -> torch.Tensor:
         """The ids of the items in these rows, on the CPU whatever torch's default device is."""
         oldest = max(self.seen - self._capacity, 0)
@@ -65,11 +71,19 @@ class Masses:
         self.set(rows, masses)
         return rows
 
-    def draw(self, fractions: Array, beta: float) -> tuple[Refs, Array]:
-        """A row for each uniform fraction, and its importance weight, of which the largest is 1."""
-        if not self.tree.total:
-            raise ValueError("every item's priority is 0, so none can be drawn")
-        rows = self.tree.find(fractions)
+    def draw(
+        self, fractions: Array, beta: float, among: SumTree | None = None
+    ) -> tuple[Refs, Array]:
+        """A row for each uniform fraction, and its importance weight, of which the largest is 1.
+
+        `among` is a tree with the masses of only some rows.
+        """
+        tree = among or self.tree
+        if not tree.total:
+            raise ValueError(
+                f"every {'window' if among else 'item'}'s priority is 0, so none can be drawn"
+            )
+        rows = tree.find(fractions)
         masses = self.tree.leaves[rows]
         return rows, ((masses.min(initial=math.inf) / masses) ** beta).astype(np.float32)
 

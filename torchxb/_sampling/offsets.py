@@ -6,7 +6,7 @@ import numpy as np
 
 from torchxb._core.values import as_array
 from torchxb._sampling.episodes import Episodes
-from torchxb._table.fields import name_of
+from torchxb._table.paths import name_of
 from torchxb._table.schema import Schema
 from torchxb_kernels.interface import Array, Refs
 

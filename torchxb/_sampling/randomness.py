@@ -21,11 +21,12 @@ import os
 from collections import Counter
 from collections.abc import Hashable, Mapping
 from copy import deepcopy
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from torch import distributed
 from torch.utils.data import get_worker_info
+from typing_extensions import Self
 
 # How often this process, if it is a worker, has copied each file or generator state.
 _copies = Counter[Hashable]()

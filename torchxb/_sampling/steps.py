@@ -6,7 +6,8 @@ them over blocks of consecutive positions. All lengths share the steps.
 """
 
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
+from weakref import WeakSet
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,6 +34,8 @@ class Steps:
         self._steps = np.zeros(capacity, np.min_scalar_type(capacity))  # by row
         self._scanned = 0  # the first position whose step is not known yet
         self._totals: dict[int, tuple[int, Refs]] = {}  # by length: a first block, and its totals
+        # Whatever is worked out from the steps, up to a position `scanned` that `mend` sets back.
+        self.dependants: WeakSet[Any] = WeakSet()
 
     def __getitem__(self, rows: Refs) -> Refs:
         """The step of each row. It may count items that have since been overwritten."""
@@ -53,6 +56,8 @@ class Steps:
             return
         lengths = 1 + self.reach(rows, order.count_after(rows), order)
         first = int(order.positions_of(rows).min())
+        for dependant in self.dependants:
+            dependant.scanned = min(dependant.scanned, first)
         if lengths.sum() > min(self._scanned - first, SCAN_ITEMS):
             self._rewind(first)
             return

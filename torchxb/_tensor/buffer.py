@@ -1,20 +1,22 @@
 """The buffer for people who write their own training loops."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import io
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset
-from typing_extensions import Unpack
+from typing_extensions import Self, Unpack
 
 from torchxb._core import attributes
 from torchxb._core.backends import Backend
 from torchxb._core.options import Directory, Options, OptionValues, Storage
 from torchxb._core.stats import Stats
 from torchxb._core.values import whole_number
-from torchxb._datasets.datasets import d4rl_chunks, minari_chunks
+from torchxb._datasets.d4rl import d4rl_batches
+from torchxb._datasets.minari import minari_batches
 from torchxb._delivery.download import on_host
 from torchxb._io import archive, snapshot
 from torchxb._io.archive import refusing_damage
@@ -26,11 +28,13 @@ from torchxb._sampling.offsets import Offsets
 from torchxb._sampling.randomness import RandomSource
 from torchxb._sampling.sequences import draw_windows
 from torchxb._store.store import Store, StoreOwner
-from torchxb._table.fields import Fields, Selection, name_of
+from torchxb._table.fields import Fields, Selection
 from torchxb._table.moments import mean_std
+from torchxb._table.paths import name_of
 from torchxb._table.table import Table
 from torchxb._tensor.conversion import copy_newest
-from torchxb._tensor.ring import Ring
+from torchxb._tensor.growth import FIRST_CAPACITY
+from torchxb._tensor.ring import Ring, as_device
 from torchxb_kernels.interface import Refs
 
 
@@ -39,6 +43,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
 
     The first item fixes the fields, with their shapes and dtypes. A field `next_x`, `x_next` or
     `new_x` shares its frames with the field `x`. One thread may add while others read.
+    `metadata` is a dict for your own JSON values, which files and copies keep.
 
     >>> import torch
     >>> from torchxb import TensorBuffer
@@ -53,8 +58,10 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
     >>> buffer.sample(32)["obs"].shape
     torch.Size([32, 84, 84])
 
-    :param capacity: How many items are kept. After that each new one replaces the oldest
-    :param device: Where batches are delivered. It may be assigned later
+    :param capacity: How many items are kept. After that each new one replaces the oldest. With
+        None the buffer grows, and drops nothing
+    :param device: Where batches are delivered, or `auto` for CUDA if there is any. It may be
+        assigned later
     :param streams: How many environments there are. Unless `add` or `extend` names an item's
         stream, they take turns: item `i` belongs to stream `i % streams`
     :param seed: The seed for sampling. None takes one from the operating system
@@ -74,10 +81,11 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
     __module__ = "torchxb"
     # With slots, `vars(self)` has only what a subclass or a user has set.
     __slots__ = ("_ring", "_store")
+    metadata: dict[str, Any]
 
     def __init__(
         self,
-        capacity: int,
+        capacity: int | None,
         *,
         device: torch.device | str = "cpu",
         streams: int = 1,
@@ -89,17 +97,21 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         max_bytes: float | None = None,
         directory: Directory = None,
     ) -> None:
-        device = torch.device(device)
+        device = as_device(device)
         store = Store(Options(codec, backend, storage, pin_memory, max_bytes, directory), device)
-        self._attach(Ring(Table(store, capacity, streams, device), seed))
+        store.is_growing = capacity is None
+        rows = FIRST_CAPACITY if capacity is None else capacity
+        self._attach(Ring(Table(store, rows, streams, device), seed))
 
     def _attach(self, ring: Ring) -> None:
         self._ring, self._store = ring, ring.table.store
+        if not hasattr(self, "metadata"):
+            self.metadata = {}
 
     @property
-    def capacity(self) -> int:
-        """How many items the buffer keeps."""
-        return self._ring.table.capacity
+    def capacity(self) -> int | None:
+        """How many items the buffer keeps, or None if it keeps all."""
+        return None if self._store.is_growing else self._ring.table.capacity
 
     @property
     def streams(self) -> int:
@@ -113,7 +125,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
 
     @device.setter
     def device(self, device: torch.device | str) -> None:
-        self._ring.table.device = torch.device(device)
+        self._ring.table.device = as_device(device)
 
     def __len__(self) -> int:
         """How many items are stored."""
@@ -122,7 +134,8 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
 
     def __repr__(self) -> str:
         fields = list(self._ring.table.named_columns())
-        return f"TensorBuffer({len(self):,} of {self.capacity:,} items, fields={fields})"
+        capacity = f" of {self.capacity:,}" if self.capacity else ""
+        return f"TensorBuffer({len(self):,}{capacity} items, fields={fields})"
 
     @property
     def ids(self) -> range:
@@ -133,10 +146,11 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
     def add(self, item: Any, stream: Any = None) -> int:
         """Stores a copy of one item. If the item is refused, nothing has changed.
 
-        :param item: A tensor, an array or a number, or a nested dict of them
+        :param item: A tensor, an array, a number, text or None, or these nested in dicts, tuples,
+            namedtuples or dataclasses
         :param stream: The number of the stream that it continues. By default `id % streams`
         :return: The item's id
-        :raises TypeError: If a value is not made of plain numbers, or is a masked array
+        :raises TypeError: If a value is of a type that cannot be stored, such as a masked array
         :raises ValueError: If the keys, a shape or a value do not fit the fields, or `stream` is
             not in `range(streams)`
         :raises MemoryError: If the buffer would pass `max_bytes`
@@ -149,11 +163,11 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
     def extend(self, batch: Any, stream: Any = None) -> range:
         """Stores copies of several items: all of them, or if one is refused, none.
 
-        :param batch: Like an item, with a leading batch axis on every value
+        :param batch: Like an item, with a leading batch axis on every value, or a list of items
         :param stream: The number of the stream that all the items continue, or an array with one
             for each item, in any order. By default each item's is `id % streams`
         :return: The items' ids
-        :raises TypeError: If a value is not made of plain numbers, or is a masked array
+        :raises TypeError: If a value is of a type that cannot be stored, such as a masked array
         :raises ValueError: If the keys, a shape or a value do not fit the fields, or `stream` has
             the wrong length or a number that is not in `range(streams)`
         :raises MemoryError: If the buffer would pass `max_bytes`
@@ -272,6 +286,16 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
             rows = ring.rows_of(stored_ids(ids, ring.ids))
             checked = Offsets(ring.table.require_schema(), offsets, rows.shape)
             return self._read_around(ring.episodes(boundary), rows, checked)
+
+    def _fields_at(self, offsets: Any) -> tuple[Selection, dict[str, str]]:
+        """The fields that `offsets` names, and by name each one's dtype and shape in words."""
+        with self._store.lock:
+            table, schema = self._ring.table, self._ring.table.require_schema()
+            chosen = Offsets(schema, offsets, ()).chosen
+            leaves = (
+                (schema.leaves[c], "normalised " * (c in table.scales)) for c in chosen.columns
+            )
+            return chosen, {x.name: f"{scaled}{x.dtype} of shape {x.shape}" for x, scaled in leaves}
 
     def _read_around(self, episodes: Episodes, anchors: Refs, offsets: Offsets) -> tuple[Any, Any]:
         rows, is_pad = offsets.locate(episodes, anchors)
@@ -397,7 +421,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         with ring.lock:
             rows, chosen = ring.rows_of(ids_by_age(indices, ring.ids)), ring.table.select(None)
             tensors = ring.table.tensors(rows, chosen)
-        return list(map(chosen.nest, zip(*(tensor.unbind() for tensor in tensors), strict=True)))
+        return list(map(chosen.nest, zip(*tensors, strict=True)))
 
     def seed(self, seed: int | None = None) -> None:
         """Restarts the draws, as if the buffer had been made with this seed.
@@ -477,7 +501,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
             kept = attributes.copied(self, own_attributes(self))
             chosen: dict[str, Any] = {**asdict(self._store.options), **options}
             copy = type(self)(
-                table.capacity if capacity is None else capacity,
+                self.capacity if capacity is None else capacity,
                 device=table.device if device is None else device,
                 streams=table.streams if streams is None else streams,
                 **chosen,
@@ -489,52 +513,78 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         return copy
 
     @classmethod
+    def from_episodes(
+        cls, episodes: Iterable[Any], *, capacity: int | None = None, **options: Any
+    ) -> Self:
+        """Stores whole episodes, one at a time, and records where each one ends.
+
+        :param episodes: For each episode, a batch of its items, as `extend` takes it
+        :param capacity: How many of the newest items to keep. None keeps all, and lets it grow
+        :param options: Keyword arguments for `TensorBuffer`, such as `device` and `codec`
+        :return: The new buffer. All the items are in stream 0
+        :raises TypeError: If `episodes` is one dict, or `extend` refuses a value's type
+        :raises ValueError: If an episode does not fit the fields of the first
+        """
+        if isinstance(episodes, Mapping):
+            raise TypeError("episodes is a dict: pass a list with a batch for each episode")
+        buffer = cls._from_batches([], capacity, options)
+        for episode in episodes:
+            buffer.extend(episode, 0)
+            buffer.end_episodes()
+        return buffer
+
+    @classmethod
     def from_d4rl(
         cls,
         source: Any,
         *,
         capacity: int | None = None,
-        episode_length: int | None = None,
+        episode_length: float | None = None,
+        infos: bool = False,
         **options: Any,
     ) -> Self:
-        """Reads a dataset in D4RL's layout, a chunk at a time.
+        """Reads a flat table of steps, as D4RL, d3rlpy and OGBench write it, a chunk at a time.
 
         If the source has no `next_observations`, a row whose successor it lacks is left out,
-        unless that row is terminal. If it has no `timeouts`, one is set wherever a row's next
-        observation is not the following row's observation. A warning says when nothing shows where
-        episodes were cut off.
+        unless that row is terminal. The manual's page on datasets has the synonyms and the rules.
 
         :param source: A dict of arrays, or the path of an `.npz` or HDF5 file
-        :param capacity: By default just enough. With less, the newest transitions are kept
-        :param episode_length: The time limit: an episode that reaches this many rows ends there
+        :param capacity: As for `from_episodes`
+        :param episode_length: The time limit: an episode that reaches this many rows ends there.
+            It is needed if nothing in the source marks time limits, and `math.inf` says that there
+            is none
+        :param infos: Whether the source's `infos` become fields too
         :param options: Keyword arguments for `TensorBuffer`, such as `device` and `codec`
         :return: A buffer with the fields `observations`, `next_observations`, `actions`,
-            `rewards`, `terminals` and `timeouts`
-        :raises ValueError: If an array is missing or has the wrong shape, or the file is damaged
+            `rewards`, `terminals` and `timeouts`, and each other array that has a row for each step
+        :raises ValueError: If an array is missing or has the wrong shape, nothing marks time
+            limits, or the file is damaged
         :raises ImportError: For an HDF5 file, if h5py is not installed
         """
-        with d4rl_chunks(source, episode_length) as (count, chunks):
-            return cls._from_chunks(count if capacity is None else capacity, chunks, options)
+        return cls._from_batches(d4rl_batches(source, episode_length, infos), capacity, options)
 
     @classmethod
-    def from_minari(cls, dataset: Any, *, capacity: int | None = None, **options: Any) -> Self:
+    def from_minari(
+        cls, dataset: Any, *, capacity: int | None = None, infos: bool = False, **options: Any
+    ) -> Self:
         """Reads a Minari dataset, an episode at a time.
 
         :param dataset: A `MinariDataset`, or the id of one on this machine
-        :param capacity: By default just enough. With less, the newest transitions are kept
+        :param capacity: As for `from_episodes`
+        :param infos: Whether the episodes' `infos` become fields too
         :param options: Keyword arguments for `TensorBuffer`, such as `device` and `codec`
         :return: A buffer with the same fields as `from_d4rl` gives
         :raises ValueError: If the dataset is empty, or steps or observations are missing from it
         :raises ImportError: If Minari is not installed
         """
-        count, chunks = minari_chunks(dataset)
-        return cls._from_chunks(count if capacity is None else capacity, chunks, options)
+        return cls._from_batches(minari_batches(dataset, infos), capacity, options)
 
     @classmethod
-    def _from_chunks(cls, capacity: int, chunks: Iterator[Any], options: dict[str, Any]) -> Self:
+    def _from_batches(cls, batches: Iterable[Any], capacity: int | None, options: Any) -> Self:
         buffer = cls(capacity, **options)
-        for chunk in chunks:
-            buffer.extend(chunk)
+        for batch in batches:
+            buffer.extend(batch, 0)  # Otherwise a trajectory's rows would take turns.
+        buffer.end_episodes()
         return buffer
 
     def save(self, path: FilePath) -> None:
@@ -547,9 +597,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         :raises OSError: If the file cannot be written. An older file there is then still whole
         :raises ValueError: If an attribute is not plain data, and not listed in `not_saved`
         """
-        with self._ring.lock:
-            state = self._ring.capture() | {"extras": saved_extras(self)}
-        archive.write(path, state)
+        archive.write(path, self._capture())
 
     @classmethod
     def load(
@@ -578,6 +626,38 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         if mmap:
             send_by_path(cls)
         return loaded_buffer(cls, *Ring.load(path, device, seed, mmap, verify))
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        """Copies all that `save` writes, for a checkpoint that `torch.save` writes.
+
+        :return: A dict that `torch.load` reads with its defaults
+        :raises ValueError: If an attribute is one that `save` refuses
+        """
+        return as_state_dict(self._capture())
+
+    def load_state_dict(self, state: Mapping[str, torch.Tensor]) -> None:
+        """Becomes the buffer that `load` would give, except that its device and options stay.
+
+        :param state: What `state_dict` returned. It brings its own capacity, streams and codec
+        :raises FormatError: If it is anything else, or damaged. Nothing has then changed
+        """
+        self._restore(*self._from_state_dict(state))
+
+    def _from_state_dict(self, state: Any) -> tuple[Ring, dict[str, Any]]:
+        with refusing_damage("this is no buffer's state_dict(), or it is"):
+            file = io.BytesIO(state["file"].numpy(force=True))
+        return Ring.load(file, self.device, options=self._store.options)
+
+    def _capture(self, **extras: Any) -> dict[str, Any]:
+        """What a file holds, with any `extras` that a sampler keeps beside the items."""
+        with self._store.lock:
+            extras["attributes"] = attributes.dump(self, own_attributes(self))
+            return self._ring.capture() | {"extras": extras}
+
+    def _restore(self, ring: Ring, extras: dict[str, Any]) -> None:
+        with refusing_damage():
+            attributes.restore(self, extras.get("attributes", {}), TensorBuffer, ring.table.device)
+        self._attach(ring)
 
     def __getstate__(self) -> dict[str, Any]:
         with self._ring.lock:
@@ -612,19 +692,19 @@ def own_attributes(buffer: TensorBuffer) -> dict[str, Any]:
     return {name: value for name, value in every.items() if name not in TensorBuffer.__slots__}
 
 
-def saved_extras(buffer: TensorBuffer) -> dict[str, Any]:
-    """What a buffer's file holds besides its ring."""
-    return {"attributes": attributes.dump(buffer, own_attributes(buffer))}
+def as_state_dict(captured: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """The bytes of a file in a tensor, so that there is one format and one checked loader."""
+    file = io.BytesIO()
+    archive.write_to(file, captured)
+    return {"file": torch.from_numpy(np.frombuffer(file.getbuffer(), np.uint8))}
 
 
 def loaded_buffer(cls: type[_Buffer], ring: Ring, extras: dict[str, Any]) -> _Buffer:
-    """A buffer on a ring that was read from a file, with what `saved_extras` put beside it."""
-    buffer, table = cls.__new__(cls), ring.table
+    """A buffer on a ring that was read from a file, with the attributes that were beside it."""
+    buffer = buffer_on(ring, cls)
     if getattr(cls, "not_saved", ()):
-        buffer = cls(table.capacity, device=table.device, streams=table.streams)
-    buffer._attach(ring)
-    with refusing_damage():
-        attributes.restore(buffer, extras.get("attributes", {}), TensorBuffer, table.device)
+        buffer = cls(buffer.capacity, device=buffer.device, streams=buffer.streams)
+    buffer._restore(ring, extras)
     return buffer
 
 

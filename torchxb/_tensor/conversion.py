@@ -16,6 +16,8 @@ def copy_newest(source: Ring, target: Ring, boundary: str | None) -> None:
         return
     if boundary is not None:
         flag_column(schema, boundary)  # A wrong name is refused before the long copy.
+    if target.table.store.is_growing:
+        target.reserve(len(source))
     kept = source.positions[-target.table.capacity :]
     rows = np.arange(kept.start, kept.stop, dtype=np.int64) % table.capacity
     is_named, is_same = source.named_streams is not None, new_streams == table.streams
@@ -25,10 +27,7 @@ def copy_newest(source: Ring, target: Ring, boundary: str | None) -> None:
 
     if is_same:  # An unnamed item's stream is `id % streams`, which the new ids must preserve.
         target.origin = (source.origin + kept.start) % new_streams
-    target.extend(table.read_stored(rows[:0]))  # This fixes the fields, even with no items.
-    # The target pairs its fields afresh, so its columns may be in another order.
-    column_of = target.table.require_schema().column_of
-    target.table.scales = {column_of(schema.names[c]): scale for c, scale in table.scales.items()}
+    target.table.copy_fields(table)
     item_bytes = sum(column.nbytes for column in table.columns) // table.capacity
     for chunk in in_chunks(len(rows), item_bytes, "Converting"):
         stream = source.streams_of(rows[chunk]) if is_named and is_same else None
@@ -38,5 +37,5 @@ def copy_newest(source: Ring, target: Ring, boundary: str | None) -> None:
     marks.set(np.flatnonzero(is_cut), CUT)
     if boundary is not None:
         leaf = schema.leaves[schema.column_of(boundary)]
-        flags = target.table.columns[column_of(boundary)]
+        flags = target.table.named_columns()[boundary]
         flags[np.flatnonzero(is_cut)] = leaf.convert(np.ones(leaf.shape))

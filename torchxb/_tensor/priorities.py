@@ -1,20 +1,27 @@
 """Prioritised experience replay (Schaul et al., 2016), as a sampler beside a TensorBuffer."""
 
 import os
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
+from typing_extensions import Self
 
 from torchxb._core.errors import FormatError
 from torchxb._core.values import whole_number
 from torchxb._io import archive
 from torchxb._io.archive import refusing_damage
 from torchxb._io.mapped import send_by_path
+from torchxb._sampling.episodes import Episodes
 from torchxb._sampling.masses import Masses, exponent
+from torchxb._sampling.sequences import no_window_fits
+from torchxb._sampling.window_masses import WindowMasses
 from torchxb._table.fields import Fields
-from torchxb._tensor.buffer import TensorBuffer, loaded_buffer, ring_of, saved_extras
+from torchxb._tensor.buffer import TensorBuffer, as_state_dict, loaded_buffer, ring_of
 from torchxb._tensor.ring import Ring
+
+_WINDOW_LENGTHS_KEPT = 8  # Each takes about 10 bytes an item.
 
 
 class PrioritizedSampler:
@@ -46,7 +53,12 @@ class PrioritizedSampler:
         if not isinstance(buffer, TensorBuffer):
             raise TypeError(f"PrioritizedSampler takes a TensorBuffer, not {type(buffer).__name__}")
         self._buffer = buffer
-        self._masses = Masses(buffer.capacity, alpha, ring_of(buffer).table.store.kernels)
+        self._start_afresh(alpha)
+
+    def _start_afresh(self, alpha: float) -> None:
+        ring = self._ring = ring_of(self._buffer)
+        self._masses = Masses(ring.table.capacity, alpha, ring.table.store.kernels)
+        self._windows: dict[Any, WindowMasses] = {}  # by the rule for episodes, and the length
 
     @property
     def buffer(self) -> TensorBuffer:
@@ -86,20 +98,69 @@ class PrioritizedSampler:
             batch, (on_device,) = ring.table.gather(rows, chosen, [weights])
             return batch, self._masses.ids_of(rows), on_device
 
+    def sample_sequences(
+        self,
+        n: int,
+        length: int,
+        beta: float = 0.4,
+        boundary: Fields = "auto",
+        fields: Fields = None,
+    ) -> tuple[Any, torch.Tensor, torch.Tensor]:
+        """Draws whole windows of consecutive items, each by the priority of its first item.
+
+        :param n: How many windows to draw
+        :param length: How many items each window has
+        :param beta: As for `sample`
+        :param boundary: What ends an episode, as for `TensorBuffer.sample_sequences`
+        :param fields: As for `sample`
+        :return: `(batch, ids, weights)`, with a batch shaped `(n, length, ...)`. The ids and the
+            weights are those of each window's first item, as `sample` gives them
+        :raises ValueError: If no window fits, the priority of each is 0, `beta` is negative, there
+            is no such field, or `boundary` does not show where episodes end
+        """
+        n, length = whole_number("n", n, 0), whole_number("length", length, 1)
+        ring, beta = ring_of(self._buffer), exponent("beta", beta)
+        with ring.lock:
+            ring.require_items()
+            chosen, episodes = ring.table.select(fields), ring.episodes(boundary)
+            self._catch_up()
+            windows = self._window_masses(episodes, length)
+            fractions = np.random.Generator(ring.random.generator()).random(n)
+            starts, weights = self._masses.draw(fractions, beta, windows.tree)
+            rows = episodes.order.shift(starts[:, None], np.arange(length, dtype=np.int64))
+            batch, (on_device,) = ring.table.gather(rows, chosen, [weights])
+            return batch, self._masses.ids_of(starts), on_device
+
+    def _window_masses(self, episodes: Episodes, length: int) -> WindowMasses:
+        if length > len(episodes.order.stored):
+            raise no_window_fits(episodes, length)
+        steps, windows = episodes.steps(), self._windows.pop((episodes.rule, length), None)
+        if windows is None or windows.steps is not steps:
+            windows = WindowMasses(self._masses, steps, length, self._ring.table.store.kernels)
+        if len(self._windows) >= _WINDOW_LENGTHS_KEPT:
+            del self._windows[next(iter(self._windows))]  # This one was used longest ago.
+        self._windows[episodes.rule, length] = windows
+        windows.take_in(episodes.order)
+        if not windows.tree.total and not windows.has_windows(episodes.order):
+            raise no_window_fits(episodes, length)
+        return windows
+
     def update(self, ids: Any, priorities: Any) -> None:
         """Sets the priority of each id, or raises and changes nothing.
 
         Items that have since been overwritten are left out. Of an id that is given twice, the last
         priority counts.
 
-        :param ids: Ids that `sample` returned
+        :param ids: Ids that `sample` or `sample_sequences` returned
         :param priorities: A finite number, 0 or more, for each id
         :raises TypeError: If the ids are not whole numbers, or the priorities are not real
         :raises ValueError: If the lengths differ, an id was never issued, or a priority is invalid
         """
         with ring_of(self._buffer).lock:
             self._catch_up()
-            self._masses.update(ids, priorities)
+            rows = self._masses.update(ids, priorities)
+            for windows in self._windows.values():
+                windows.copy_masses(rows)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the buffer with its priorities. `TensorBuffer.load` also reads the file.
@@ -108,11 +169,7 @@ class PrioritizedSampler:
         :raises OSError: If the file cannot be written. An older file there is then still whole
         :raises ValueError: If the buffer has an attribute that `TensorBuffer.save` refuses
         """
-        ring = ring_of(self._buffer)
-        with ring.lock:
-            extras = saved_extras(self._buffer) | {"priorities": self._state()}
-            state = ring.capture() | {"extras": extras}
-        archive.write(path, state)
+        archive.write(path, self._capture())
 
     @classmethod
     def load(
@@ -136,15 +193,40 @@ class PrioritizedSampler:
         """
         if mmap:
             send_by_path(TensorBuffer)
-        ring, extras = Ring.load(path, device, seed, mmap, verify)
+        return cls._loaded(*Ring.load(path, device, seed, mmap, verify), os.fspath(path))
+
+    @classmethod
+    def _loaded(cls, ring: Ring, extras: dict[str, Any], source: str) -> Self:
         if "priorities" not in extras:
             raise FormatError(
-                f"{os.fspath(path)} has a buffer and no priorities: "
-                "use PrioritizedSampler(TensorBuffer.load(path))"
+                f"{source} has a buffer and no priorities: give it to TensorBuffer.load or "
+                "TensorBuffer.load_state_dict, and make a new PrioritizedSampler"
             )
         sampler, buffer = cls.__new__(cls), loaded_buffer(TensorBuffer, ring, extras)
         sampler.__setstate__({"buffer": buffer, "priorities": extras["priorities"]})
         return sampler
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        """Copies the buffer with its priorities, as `TensorBuffer.state_dict` does.
+
+        :return: A dict that `torch.load` reads with its defaults
+        """
+        return as_state_dict(self._capture())
+
+    def load_state_dict(self, state: Mapping[str, torch.Tensor]) -> None:
+        """Restores the buffer, as `TensorBuffer.load_state_dict` does, and the priorities.
+
+        :param state: What `state_dict` returned
+        :raises FormatError: If it is anything else, or damaged. Nothing has then changed
+        """
+        ring, extras = self._buffer._from_state_dict(state)
+        loaded = PrioritizedSampler._loaded(ring, extras, "the state")
+        self._buffer._restore(ring, extras)
+        self._ring, self._masses, self._windows = ring, loaded._masses, {}
+
+    def _capture(self) -> dict[str, Any]:
+        with ring_of(self._buffer).lock:
+            return self._buffer._capture(priorities=self._state())
 
     def __getstate__(self) -> dict[str, Any]:
         with ring_of(self._buffer).lock:
@@ -152,7 +234,7 @@ class PrioritizedSampler:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         buffer, saved = state["buffer"], state["priorities"]
-        if not hasattr(buffer, "capacity"):
+        if not hasattr(buffer, "ids"):
             # The buffer has this sampler as an attribute, so pickle restores the buffer last.
             # `__getattr__` finishes the job when the sampler is first used.
             self._waiting = state
@@ -174,4 +256,8 @@ class PrioritizedSampler:
     def _catch_up(self) -> None:
         """Follows what has been added to the buffer, or cleared from it, since the last call."""
         ring = ring_of(self._buffer)
+        if ring is not self._ring:  # The buffer's own `load_state_dict` has replaced the items.
+            self._start_afresh(self.alpha)
+        if len(self._masses.tree.leaves) < ring.table.capacity:
+            self._masses, self._windows = self._masses.lengthened(ring.table.capacity), {}
         self._masses.follow(ring.origin, ring.inserted)

@@ -1,13 +1,16 @@
 """A ring of items on a table: the state of a TensorBuffer, and of each shard of a ShardedBuffer."""
 
+import io
 import os
 import threading
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, Self
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
+from typing_extensions import Self
 
 from torchxb._core.options import Options
 from torchxb._core.stats import Stats
@@ -23,9 +26,17 @@ from torchxb._sampling.streams import Order, StreamIndex, Turns, stream_numbers,
 from torchxb._table.fields import Fields
 from torchxb._table.schema import Schema, is_empty_list
 from torchxb._table.table import MOST_ITEMS, Table
+from torchxb._tensor.growth import lengthened
 from torchxb_kernels.interface import Array, Assignment, Refs
 
 KIND = "TensorBuffer"  # what a file of a ring says that it holds
+
+
+def as_device(device: torch.device | str) -> torch.device:
+    """`torch.device`, and for "auto" CUDA if there is any, as in Stable-Baselines3."""
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    return torch.device(device)
 
 
 class Ring:
@@ -34,6 +45,8 @@ class Ring:
     An item's id is its insertion number, from 0. Its position is the same, but counts from the
     last `clear`, and the item at position `p` is in row `p % capacity`. Unless its stream was
     named, item `i` belongs to stream `i % streams`. Callers hold `lock` around each call.
+
+    If the store `is_growing`, the table is made longer before an item would be overwritten.
     """
 
     def __init__(self, table: Table, seed: int | None) -> None:
@@ -102,6 +115,9 @@ class Ring:
         table, at = self.table, self.inserted
         schema = table.schema or Schema.infer(item, False, table.store.options)
         values, row = schema.flatten(item, False), at % table.capacity
+        if row < at and table.store.is_growing:
+            self.reserve(at + 1)
+            row = at
         cursor_updates: list[Assignment] = [(self, "inserted", at + 1)]
         turn, named = (self.origin + at) % table.streams, self.named_streams
         if stream is None:
@@ -122,7 +138,10 @@ class Ring:
 
     def receive(self, schema: Schema, values: list[Any], count: int, stream: Any = None) -> range:
         """Like `extend`, given a value for each column. Another process may have encoded them."""
-        table, first, capacity = self.table, self.inserted, self.table.capacity
+        table, first = self.table, self.inserted
+        if table.store.is_growing:
+            self.reserve(first + count)
+        capacity = table.capacity
         end, turn = first + count, (self.origin + first) % table.streams
         cursor_updates: list[Assignment] = [(self, "inserted", end)]
         named = self.named_streams
@@ -139,6 +158,19 @@ class Ring:
         rows = wrapped_range(first, end, capacity)
         table.write(schema, values, rows, streams, end > capacity, cursor_updates, named)
         return range(self.origin + end - count, self.origin + end)
+
+    def reserve(self, items: int) -> None:
+        """Makes a growing table long enough for so many items in all."""
+        table = self.table
+        if items <= table.capacity:
+            return
+        capacity = max(items, 2 * table.capacity)
+        lengthen = partial(lengthened, rows=capacity)
+        columns, changes = table.store.lengthened(table.columns, lengthen)
+        changes += [(table, "columns", columns), (table, "capacity", capacity)]
+        if self.named_streams is not None:
+            changes.append((self, "named_streams", lengthen(self.named_streams)))
+        table.store.commit([*changes, (self, "_stream_index", None)])
 
     def _start_naming(self, cursor_updates: list[Assignment]) -> Array | None:
         """Makes a column of streams that becomes the ring's if `cursor_updates` are committed."""
@@ -222,10 +254,12 @@ class Ring:
 
     def stats(self) -> Stats:
         stats, named = self.table.stats(len(self)), self.named_streams
-        if named is None:
-            return stats
-        held = stats.held_bytes + named[: len(self)].nbytes
-        return replace(stats, held_bytes=held, projected_bytes=stats.projected_bytes + named.nbytes)
+        held, projected = stats.held_bytes, stats.projected_bytes
+        if named is not None:
+            held, projected = held + named[: len(self)].nbytes, projected + named.nbytes
+        if self.table.store.is_growing:
+            return replace(stats, capacity=len(self), held_bytes=held, projected_bytes=held)
+        return replace(stats, held_bytes=held, projected_bytes=projected)
 
     def capture(self) -> dict[str, Any]:
         """The ring as `snapshot.capture` gives a store. The slow rest needs no lock."""
@@ -234,6 +268,7 @@ class Ring:
             "kind": KIND,
             "inserted": self.inserted,
             "origin": self.origin,
+            "grows": self.table.store.is_growing,
             "named_streams": None if named is None else named[: len(self)].copy(),
             "episodes": self.episode_index.state(self.positions),
             "random": self.random.state,
@@ -248,12 +283,15 @@ class Ring:
         options: Options | None = None,
     ) -> Self:
         """Takes over the arrays of `state`, read from `path`. Raises FormatError if damaged."""
-        ring = cls(Table.from_state(state, torch.device(device), options), 0)
+        ring = cls(Table.from_state(state, as_device(device), options), 0)
         with refusing_damage():
             ring.random = RandomSource.from_state(state["random"], path)
             ring.inserted = whole_number("inserted", state["inserted"], 0, MOST_ITEMS)
             if ring.inserted and ring.table.schema is None:
                 raise ValueError("it has items and no fields")
+            ring.table.store.is_growing = state.get("grows") is True
+            if ring.table.store.is_growing and ring.inserted > ring.table.capacity:
+                raise ValueError("it has more items than rows")
             ring.origin = whole_number("origin", state.get("origin", 0), 0, MOST_ITEMS - 1)
             if "episodes" in state:
                 ring.episode_index.restore(state["episodes"], ring.positions)
@@ -271,7 +309,7 @@ class Ring:
     @classmethod
     def load(
         cls,
-        path: FilePath,
+        source: FilePath | io.BytesIO,
         device: torch.device | str,
         seed: int | None = None,
         mmap: bool = False,
@@ -280,9 +318,10 @@ class Ring:
     ) -> tuple[Self, dict[str, Any]]:
         """Returns the ring in a file, and the extras. With no seed, the saved generator goes on."""
         # A wrong device or seed is reported before a long read.
-        device, seeded = torch.device(device), None if seed is None else RandomSource(seed)
-        state = snapshot.read_file(path, KIND, mmap, verify)
-        ring = cls.from_state(state, device, os.fspath(path), options)
+        device, seeded = as_device(device), None if seed is None else RandomSource(seed)
+        state = snapshot.read_file(source, KIND, mmap, verify)
+        path = None if isinstance(source, io.BytesIO) else os.fspath(source)
+        ring = cls.from_state(state, device, path, options)
         ring.random = seeded or ring.random
         # The environments have probably started afresh since the file was saved.
         ring._mark_newest(ring._stream_numbers, LOADED)
