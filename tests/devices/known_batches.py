@@ -57,6 +57,8 @@ CASES = {
     ),
     "pixels": _pixel_case(3, 0, 40, 37),
     "pixels, channels last": _pixel_case(3, 1, 21, 33, axis=2),
+    "pixels, channels last, in words": _pixel_case(3, 1, 20, 44, film="fgT"),
+    "pixels, four channels last, stacked": _pixel_case(4, 1, 18, 35, axis=2, film="fgT"),
     "pixels, grey": _pixel_case(1, 0, 23, 64, stack=1, film="fNgdF"),
     "pixels, two channels": _pixel_case(2, 1, 17, 20, images=2, stack=1, film="fgN"),
     "pixels, four channels, tall": _pixel_case(4, 0, 131, 32, stack=1, film="fgTtN"),

@@ -76,8 +76,33 @@ def test_the_fetch_copies_staging_and_each_job_and_no_more():
     assert interpreted("-c", _FETCH).split() == ["True"] * 3
 
 
+_COUNT_SECTORS = """
+import numpy as np, torch, torchxb
+from triton.runtime.interpreter import InterpreterBuilder
+from torchxb._delivery.device import self_check
+
+def store(self, pointers, value, mask, *rest, real=InterpreterBuilder.create_masked_store):
+    lanes = np.flatnonzero(mask.data)  # A warp has 32 neighbouring ones, as the last test holds.
+    sectors.append(len(set(zip(lanes // 32, pointers.data[lanes] // 32))))
+    return real(self, pointers, value, mask, *rest)
+
+self_check.check, InterpreterBuilder.create_masked_store = lambda *_: None, store
+for side in 64, 84:
+    frame, sectors = np.indices((side, side, 3)).sum(0).astype(np.uint8), []
+    buffer = torchxb.TensorBuffer(1, backend="triton", codec="pixel")
+    buffer.add(frame)
+    assert np.array_equal(buffer[0], frame) and len(sectors) == -(-side // 32)
+    print(sum(sectors) / (frame.nbytes / 32))
+"""
+
+
+def test_channels_last_frames_are_stored_in_nearly_the_fewest_sectors():
+    ratios = [float(line) for line in interpreted("-c", _COUNT_SECTORS).split()]
+    assert ratios == pytest.approx([1, 4 / 3], abs=0.01)
+
+
 # The widths of each kernel's stores, in bytes a thread.
-STORES = {"decode_tiles": {1, 8}, "decode_pixels": {1}, "fetch_records": {16}}
+STORES = {"decode_tiles": {1, 8}, "decode_pixels": {1, 4}, "fetch_records": {16}}
 
 
 def compiled(name, target):

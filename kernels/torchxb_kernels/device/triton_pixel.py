@@ -22,6 +22,11 @@ from torchxb_kernels.device.triton_rle import (
 
 
 @triton.jit
+def _load_int(at):
+    return tl.load(at).to(tl.int32)
+
+
+@triton.jit
 def _to_pixels(by_group):
     """Gives each pixel of the tile the value of its group of 8."""
     return tl.reshape(tl.broadcast_to(tl.reshape(by_group, (512, 1)), (512, 8)), (4096,))
@@ -117,10 +122,42 @@ def _apply_residuals(pixels, tile, rows, channels, is_key):
     return _add_channels(pixels, residuals)
 
 
+@triton.jit
+def _locate(job, byte):
+    """The column and channel of one of the 128 bytes of a tile's row, counted in memory order."""
+    channels = _load_int(job + 7)
+    is_interleaved = tl.load(job + 9) != 1
+    column = tl.where(is_interleaved, byte // channels, byte & 31)
+    return column, tl.where(is_interleaved, byte % channels, byte >> 5)
+
+
+@triton.jit
+def _bytes_of_rows(pixels, job, byte):
+    """Each lane takes a byte of its own row from the lane that has it."""
+    column, channel = _locate(job, byte)
+    taken = tl.gather(tl.reshape(pixels, (128, 32)), tl.reshape(column & 31, (128, 32)), 1)
+    return (tl.reshape(taken, (4096,)) >> 8 * channel) & 255
+
+
+@triton.jit
+def _store_in_places(out, places, count, job, byte, values):
+    """Each lane stores its value at a byte of its own row, so a warp's stores are neighbours."""
+    row = tl.arange(0, 4096) >> 5
+    column, channel = _locate(job, byte)
+    is_inside = (row < _load_int(job + 5)) & (column < _load_int(job + 6))
+    is_inside &= channel < _load_int(job + 7)
+    at = _load_int(job + 4) + row * _load_int(job + 8) + column * _load_int(job + 9)
+    at = spread(at + channel * _load_int(job + 10), _load_int(job + 2), _load_int(job + 3))
+    while count > 0:
+        count -= 1
+        frame = (out + tl.load(places + count)).to(tl.pointer_type(tl.uint8))
+        tl.store((frame + at).to(tl.pointer_type(values.dtype)), values, mask=is_inside)
+
+
 @triton.jit(do_not_specialize=["plan", "jobs", "source", "out"])
 def decode_pixels(plan: tl.int64, jobs: tl.int64, source: tl.int64, out: tl.int64):
     job = jobs.to(tl.pointer_type(tl.int64)) + tl.program_id(0).to(tl.int64) * 14
-    rows, channels = tl.load(job + 5).to(tl.int32), tl.load(job + 7).to(tl.int32)
+    rows, channels = _load_int(job + 5), _load_int(job + 7)
 
     pixels = tl.zeros((4096,), tl.int32)
     for link in range(3):
@@ -133,17 +170,16 @@ def decode_pixels(plan: tl.int64, jobs: tl.int64, source: tl.int64, out: tl.int6
                 pixels = _apply_palette(pixels, tile, rows, channels, link == 0)
 
     places, count = (plan + tl.load(job)).to(tl.pointer_type(tl.int64)), tl.load(job + 1)
-    chunk, stride = tl.load(job + 2).to(tl.int32), tl.load(job + 3).to(tl.int32)
-    row, column = tl.arange(0, 4096) >> 5, tl.arange(0, 4096) & 31
-    is_inside = (row < rows) & (column < tl.load(job + 6).to(tl.int32))
-    byte = row * tl.load(job + 8).to(tl.int32) + column * tl.load(job + 9).to(tl.int32)
-    channel = 0
-    while channel < channels:
-        start = (tl.load(job + 4) + channel * tl.load(job + 10)).to(tl.int32)
-        at, values = spread(start + byte, chunk, stride), (pixels >> 8 * channel).to(tl.uint8)
-        place = 0
-        while place < count:
-            frame = (out + tl.load(places + place)).to(tl.pointer_type(tl.uint8))
-            tl.store(frame + at, values, mask=is_inside)
-            place += 1
-        channel += 1
+    column = tl.arange(0, 4096) & 31
+    # Outputs are aligned, so if these two are multiples of 4, no word straddles two rows or chunks.
+    if (tl.load(job + 2) | tl.load(job + 8)) & 3 == 0:
+        words = tl.zeros_like(pixels)
+        for byte in tl.static_range(4):
+            words |= _bytes_of_rows(pixels, job, 4 * column + byte) << 8 * byte
+        _store_in_places(out, places, count, job, 4 * column, words)
+    else:
+        done = 0
+        while done < 32 * channels:
+            values = _bytes_of_rows(pixels, job, done + column).to(tl.uint8)
+            _store_in_places(out, places, count, job, done + column, values)
+            done += 32

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 
 from torchxb._cli.check.scenes import FRAMES, observations
-from torchxb._cli.check.setups import Setup, wait_for
+from torchxb._cli.check.setups import Setup
+from torchxb._cli.timing import wait_for
 from torchxb._tensor.buffer import TensorBuffer, ring_of
 
 _CAPACITY, _BATCHES = 300, (256, 32)

@@ -51,10 +51,3 @@ def setups_of(backend: str, device: torch.device) -> list[Setup]:
         ways.insert(0, "fetched")
     codecs = DEVICE_BACKENDS[backend].codecs if backend == "nvcomp" else ["auto"]
     return [Setup(backend, way, codec) for codec in codecs for way in ways]
-
-
-def wait_for(device: torch.device) -> None:
-    if device.type == "mps":
-        torch.mps.synchronize()
-    else:
-        getattr(torch, device.type).synchronize(device)

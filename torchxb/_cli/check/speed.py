@@ -19,7 +19,8 @@ from stable_baselines3.common import buffers
 
 from torchxb import sb3
 from torchxb._cli.check.scenes import FRAMES, observations
-from torchxb._cli.check.setups import Setup, wait_for
+from torchxb._cli.check.setups import Setup
+from torchxb._cli.timing import wait_for
 
 LIMIT = "uncompressed on the device"  # the name of the row that no buffer can beat by much
 _ENVS, _REPLAY_STEPS, _ROLLOUT_STEPS = 8, 600, 128
