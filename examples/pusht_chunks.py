@@ -133,7 +133,7 @@ def train(
     """Returns the script's score, the clone's, and the error of each update."""
     torch.manual_seed(0)
     env = gymnasium.make("gym_pusht:gym_pusht/PushT-v0", obs_type="pixels_agent_pos")
-    buffer = torchxb.TensorBuffer(episodes * env.spec.max_episode_steps, device=device, seed=0)
+    buffer = torchxb.TensorBuffer(None, device=device, seed=0)
     scores = [play(env, lambda _, info: scripted_action(info), n, buffer) for n in range(episodes)]
     print(buffer.stats())
 

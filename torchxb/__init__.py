@@ -12,6 +12,7 @@ __all__ = [
     "PrioritizedSampler",
     "Stats",
     "TensorBuffer",
+    "Windows",
     "__version__",
 ]
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from torchxb._core.stats import FieldStats, Stats
     from torchxb._tensor.buffer import TensorBuffer
     from torchxb._tensor.priorities import PrioritizedSampler
+    from torchxb._tensor.windows import Windows
 else:
     # Each name is imported when it is first used, so that `torchxb --help` need not wait for torch.
     _MODULES = {
@@ -32,6 +34,7 @@ else:
         "PrioritizedSampler": "_tensor.priorities",
         "Stats": "_core.stats",
         "TensorBuffer": "_tensor.buffer",
+        "Windows": "_tensor.windows",
     }
 
     def __getattr__(name: str) -> object:

@@ -200,6 +200,7 @@ def test_inspect_lists_the_fields_and_draws_from_oldest_to_newest(command, tmp_p
 def test_inspect_shows_each_camera_of_an_episode(command, tmp_path, monkeypatch):
     front, wrist = sprite_frames(31, (24, 32, 3)), sprite_frames(31, (20, 20))
     buffer = torchxb.TensorBuffer(25)
+    buffer.metadata["robot"] = "Panda"
     for start, task in (0, "lift"), (10, "stack $x$ \x1b[2J"), (20, None):
         now, then = slice(start, start + 10), slice(start + 1, start + 11)
         obs, next_obs = ({"front": front[at], "wrist": wrist[at]} for at in (now, then))
@@ -211,6 +212,7 @@ def test_inspect_shows_each_camera_of_an_episode(command, tmp_path, monkeypatch)
 
     out = command("inspect saved --episode 1 --sheet sheet.png --frames 2")
     assert "Episode 1 of 3: 10 steps, from id 10 to 19" in out
+    assert 'metadata: {"robot": "Panda"}' in out
     assert r"task: 'stack $x$ \x1b[2J'" in out
     np.testing.assert_array_equal(shown[:2], front[[10, 19]])
     np.testing.assert_array_equal(shown[2:], wrist[[10, 19]])

@@ -1,6 +1,7 @@
 """Offline datasets arrive whole and exact, a chunk at a time, and can be normalised."""
 
 import io
+import math
 import pickle
 import sys
 import tracemalloc
@@ -74,7 +75,7 @@ def as_source(request, tmp_path):
 def test_every_source_gives_the_same_transitions(as_source):
     data = d4rl()
     buffer = TensorBuffer.from_d4rl(as_source(data))
-    assert buffer.capacity == 20
+    assert (len(buffer), buffer.capacity) == (20, None)
     assert_same_items(buffer[:], data)
 
 
@@ -89,7 +90,6 @@ def test_successors_come_from_the_next_row_of_the_same_episode(as_source, is_nes
     expected = pick(data, rows)
     expected["next_observations"] = pick(data["observations"], rows + (rows != 6))
     expected["timeouts"] = np.isin(rows, [12, 18])
-    assert buffer.capacity == 18
     assert_same_items(buffer[:], expected)
 
 
@@ -109,7 +109,8 @@ def test_flags_and_rewards_come_in_several_forms(dtype):
     given["rewards"] = data["rewards"][:, None]
     assert_same_items(TensorBuffer.from_d4rl(data | given)[:], data)
     assert not data["timeouts"][:13].any()
-    assert not TensorBuffer.from_d4rl(without(data, "timeouts"))[:]["timeouts"].any()
+    unlimited = TensorBuffer.from_d4rl(without(data, "timeouts"), episode_length=math.inf)
+    assert not unlimited[:]["timeouts"].any()
 
 
 def episodes(*lengths, terminal=()):
@@ -126,7 +127,7 @@ def episodes(*lengths, terminal=()):
 
 
 def assert_episodes_stay_apart(buffer):
-    windows = buffer.sample_sequences(2000, 2, ["terminals", "timeouts"])["actions"][:, :, 0]
+    windows = buffer.sample_sequences(2000, 2)["actions"][:, :, 0]
     assert torch.equal(windows[:, 0], windows[:, 1])
 
 
@@ -148,19 +149,20 @@ def test_breaks_that_next_observations_show_are_marked(as_source, form, monkeypa
 
 
 @pytest.mark.parametrize("successors", ["absent", "shifted", "of another shape"])
-def test_a_dataset_that_does_not_show_its_time_limits_warns(successors):
-    data = without(episodes(*[25] * 8), "next_observations")
+@pytest.mark.parametrize("terminal", [(), (3,)])
+def test_a_dataset_that_does_not_show_its_time_limits_is_refused(successors, terminal):
+    data = without(episodes(*[25] * 8, terminal=terminal), "next_observations")
     if successors != "absent":
         following = np.roll(data["observations"], -1, axis=0)
         data["next_observations"] = following if successors == "shifted" else following[:, :1]
-    with pytest.warns(RuntimeWarning, match="`timeouts`.*episode_length="):
+    with pytest.raises(ValueError, match="`timeouts`.*episode_length="):
         TensorBuffer.from_d4rl(data)
     assert_episodes_stay_apart(TensorBuffer.from_d4rl(data, episode_length=25))
 
 
 def test_the_time_limit_counts_from_each_episode_s_start():
     data = without(episodes(5, 2, 5, 5, 5, terminal=[1, 3]), "next_observations")
-    with pytest.warns(RuntimeWarning, match="episode_length="):
+    with pytest.raises(ValueError, match="episode_length="):
         TensorBuffer.from_d4rl(data)
     items = TensorBuffer.from_d4rl(data, episode_length=5)[:]
     assert items["observations"][:, 0].long().bincount().tolist() == [4, 2, 4, 5, 4]
@@ -171,6 +173,125 @@ def test_the_time_limit_counts_from_each_episode_s_start():
     assert one_short[:]["timeouts"].nonzero().ravel().tolist() == [3, 7]
     with pytest.raises(ValueError, match="episode_length is at least 1"):
         TensorBuffer.from_d4rl(data, episode_length=0)
+
+
+def lengths(buffer):
+    return [len(ids) for ids in buffer.episodes()]
+
+
+def assert_true_transitions(items):
+    """Each of `episodes`' observations leads to the next step of the same episode."""
+    assert torch.equal(items["next_observations"], items["observations"] + torch.tensor([0, 1]))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        {"terminals": "terminations", "timeouts": "truncations"},
+        {"terminals": "dones", "observations": "obs", "next_observations": "next_obs"},
+        {"terminals": "terminated", "timeouts": "truncated", "actions": "action"},
+    ],
+)
+def test_synonyms_are_read_under_d4rl_s_names(names):
+    data = d4rl()
+    renamed = {names.get(name, name): array for name, array in data.items()}
+    assert_same_items(TensorBuffer.from_d4rl(renamed)[:], data)
+
+
+@pytest.mark.parametrize("beside", ["terminals", "timeouts"])
+def test_dones_that_mark_every_end_are_split_into_terminals_and_time_limits(beside):
+    data = d4rl()
+    source = without(data, "terminals", "timeouts") | {beside: data[beside]}
+    source["dones"] = data["terminals"] | data["timeouts"]
+    assert_same_items(TensorBuffer.from_d4rl(source)[:], data)
+
+
+def test_d3rlpy_s_time_limits_are_no_transitions(as_source):
+    data = without(episodes(5, 3, 5, 5, terminal=[1]), "next_observations")
+    data["episode_terminals"] = np.float32(np.isin(np.arange(18), [4, 7, 12, 17]))
+    data["terminals"][6] = True  # Its CartPole files set the flag on an episode's last two rows.
+    buffer = TensorBuffer.from_d4rl(as_source(data))
+    items = buffer[:]
+    assert (list(items), lengths(buffer)) == (list(d4rl()), [4, 3, 4, 4])
+    assert items["timeouts"].nonzero().ravel().tolist() == [3, 10, 14]
+    assert torch.equal(items["next_observations"][6], items["observations"][6])
+    assert_true_transitions(pick(items, np.arange(15) != 6))
+
+
+def test_antmaze_s_runs_of_terminals_keep_their_successors(as_source):
+    data = without(episodes(8, 8), "next_observations")
+    data["terminals"] = np.isin(np.arange(16), [3, 4, 5, 6, 13, 14, 15])
+    data["timeouts"] = np.isin(np.arange(16), [7, 15])
+    buffer = TensorBuffer.from_d4rl(as_source(data))
+    assert_true_transitions(buffer[:-1])
+    assert buffer[-1]["next_observations"].tolist() == [1, 7]
+    assert lengths(buffer) == [4, 1, 1, 1, 6, 1, 1]
+    assert [len(ids) for ids in buffer.episodes("timeouts")] == [7, 8]
+
+
+def test_ogbench_s_compact_form_gives_only_valid_rows(as_source):
+    data = without(episodes(5, 4, 5, terminal=[0, 1, 2]), "next_observations", "rewards")
+    data["valids"] = np.float32(~data["terminals"])
+    data["terminals"] = data["terminals"] | np.roll(data["terminals"], -1)
+    buffer = TensorBuffer.from_d4rl(as_source(data))
+    assert_true_transitions(buffer[:])
+    assert lengths(buffer) == [4, 3, 4]
+    unmarked = TensorBuffer.from_d4rl(data | {"terminals": np.zeros(14)})
+    assert_true_transitions(unmarked[:])
+    assert lengths(unmarked) == [4, 3, 4]
+
+
+def test_an_ogbench_download_ends_at_its_terminals(as_source):
+    data = without(episodes(5, 4, terminal=[0, 1]), "next_observations", "rewards")
+    buffer = TensorBuffer.from_d4rl(as_source(data))
+    assert lengths(buffer) == [5, 4]
+    assert "rewards" not in buffer[0]
+
+
+def test_each_other_array_with_a_row_for_each_step_is_a_field(as_source):
+    data, rows = without(d4rl(), "next_observations"), np.arange(20)
+    others = {"masks": np.float32(rows != 6), "oracle": {"place": np.random.rand(20, 2)}}
+    infos = {"infos": {"goal": np.random.rand(20, 2)}}
+    unrelated = {"metadata": {"weights": np.ones((20, 3))}, "bounds": np.ones(2)}
+    source, kept = as_source(data | others | infos | unrelated), (rows != 13) & (rows != 19)
+    assert_same_items(without(TensorBuffer.from_d4rl(source)[:], *d4rl()), pick(others, kept))
+    goals = TensorBuffer.from_d4rl(source, infos=True)[:]["infos"]
+    assert_same_items(goals, pick(infos["infos"], kept))
+
+
+@pytest.mark.parametrize("form", ["list", "npz", "hdf5"])
+def test_text_with_a_row_for_each_step_is_a_field(form, tmp_path):
+    tasks = ["öffne die Tür"] * 7 + ["lift"] * 13
+    source = d4rl() | {"task": tasks, "version": "1.1"}
+    if form == "npz":
+        np.savez(tmp_path / "data.npz", **source)
+    elif form == "hdf5":
+        with h5py.File(tmp_path / "data.hdf5", "w") as file:
+            file.update(source)
+    buffer = TensorBuffer.from_d4rl(source if form == "list" else tmp_path / f"data.{form}")
+    assert buffer[:]["task"] == tasks
+
+
+def test_pickled_objects_in_a_file_are_refused_only_if_they_are_wanted(tmp_path):
+    np.savez(tmp_path / "data.npz", **d4rl(), infos=np.full(20, {}))
+    assert len(TensorBuffer.from_d4rl(tmp_path / "data.npz")) == 20
+    with pytest.raises(TypeError, match="'infos' holds pickled objects"):
+        TensorBuffer.from_d4rl(tmp_path / "data.npz", infos=True)
+
+
+def test_an_imported_dataset_loses_nothing_when_it_is_extended(tmp_path):
+    data = d4rl()
+    TensorBuffer.from_d4rl(data).save(tmp_path / "saved")
+    for _ in range(2):
+        buffer = TensorBuffer.load(tmp_path / "saved")
+        buffer.extend(data)
+        buffer.save(tmp_path / "saved")
+    assert_same_items(buffer[:], pick(data, np.arange(60) % 20))
+    assert lengths(buffer) == [7, 7, 6] * 3
+
+
+def test_a_dataset_stays_in_order_in_a_buffer_of_several_streams():
+    assert lengths(TensorBuffer.from_d4rl(d4rl(), streams=4)) == [7, 7, 6]
 
 
 def test_a_path_may_start_at_the_home_folder(tmp_path, monkeypatch):
@@ -247,7 +368,8 @@ def write_minari(tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
 
     def write(space, *episodes, **options):
-        with warnings.catch_warnings(action="ignore"):  # it would like an author and an env
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Minari would like an author and an environment.
             return minari.create_dataset_from_buffers(
                 "toys/sprites-v0",
                 [EpisodeBuffer(**episode) for episode in episodes],
@@ -327,14 +449,25 @@ def test_an_episode_without_its_last_observation_is_named(write_minari, data_for
         TensorBuffer.from_minari(write_minari(space, *given, data_format=data_format))
 
 
-def test_minaris_tuples_nest_and_its_text_is_left_out_with_a_warning(write_minari):
+def test_minaris_tuples_nest_and_its_text_is_kept(write_minari):
     pair = spaces.Tuple([spaces.Discrete(9), spaces.Box(0, 9, (1,))])
     observations = {"pair": ([1, 2], np.float32([[3], [4]])), "mission": ["go", "on"]}
     space = spaces.Dict(pair=pair, mission=spaces.Text(4))
-    dataset = write_minari(space, episode(observations, [1.0], True))
-    with pytest.warns(RuntimeWarning, match="observations/mission"):
-        item = TensorBuffer.from_minari(dataset)[0]
-    assert_same_items(item["next_observations"], {"pair": {"0": 2, "1": np.float32([4])}})
+    item = TensorBuffer.from_minari(write_minari(space, episode(observations, [1.0], True)))[0]
+    assert_same_items(item["next_observations"]["pair"], {"0": 2, "1": np.float32([4])})
+    assert (item["observations"]["mission"], item["next_observations"]["mission"]) == ("go", "on")
+
+
+@pytest.mark.parametrize("rows", [3, 4])
+def test_minaris_infos_are_fields_on_request(write_minari, rows):
+    each = episode(np.zeros((4, 1), np.float32), [0.0] * 3, True)
+    dataset = write_minari(spaces.Box(0, 1, (1,)), each | {"infos": {"depth": np.arange(rows)}})
+    assert "infos" not in TensorBuffer.from_minari(dataset)[0]
+    buffer = TensorBuffer.from_minari(dataset, infos=True)
+    assert buffer[:]["infos"]["depth"].tolist() == [0, 1, 2]
+    assert ("next_infos" in buffer[0]) == (rows == 4)
+    assert rows == 3 or buffer[:]["next_infos"]["depth"].tolist() == [1, 2, 3]
+    assert lengths(buffer) == [3]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Verify a saved buffer, and list its fields and their sizes."""
 
 import argparse
+import json
 
 import numpy as np
 
@@ -24,9 +25,11 @@ def run(args: argparse.Namespace) -> None:
         raise CommandError(f"cannot read {args.file!r}: {error.strerror or error}") from error
 
     stats = saved.stats
+    grows = isinstance(saved.buffer, TensorBuffer) and saved.buffer.capacity is None
+    items = f"{stats.items:,}" if grows else f"{stats.items:,} of {stats.capacity:,}"
     print(
         f"{printable(args.file)}: a sound {saved.kind}, format {saved.format}, "
-        f"{format_bytes(saved.file_bytes)}\n{stats.items:,} of {stats.capacity:,} items: "
+        f"{format_bytes(saved.file_bytes)}\n{items} items: "
         f"{format_bytes(stats.held_bytes)} in memory, {format_bytes(stats.raw_bytes)} raw, "
         f"{stats.ratio:.1f}x smaller\n"
     )
@@ -35,6 +38,8 @@ def run(args: argparse.Namespace) -> None:
         sizes = map(format_bytes, (field.raw_bytes, field.held_bytes))
         rows.append([printable(name), str(field.shape), field.dtype, field.codec, *sizes])
     print(table(rows, text_columns=4))
+    if metadata := getattr(saved.buffer, "metadata", None):
+        print("\nmetadata:", printable(json.dumps(metadata, ensure_ascii=False)))
     if args.episode is not None:
         _show_episode(saved, args)
     elif args.sheet:

@@ -14,7 +14,7 @@ from torchxb._core.errors import FormatError
 from torchxb._core.stats import Stats
 from torchxb._io import archive, snapshot
 from torchxb._io.atomic import FilePath
-from torchxb._tensor.buffer import TensorBuffer, buffer_on, ring_of
+from torchxb._tensor.buffer import TensorBuffer, loaded_buffer, ring_of
 from torchxb._tensor.ring import Ring
 from torchxb_kernels.interface import Array
 
@@ -59,7 +59,7 @@ def inspect_file(path: FilePath, device: torch.device | str = "cpu") -> SavedFil
     rows: tuple[int, ...]
     if kind == "TensorBuffer":
         ring = Ring.from_state(state, device)
-        buffer, table = buffer_on(ring, TensorBuffer), ring.table
+        buffer, table = loaded_buffer(TensorBuffer, ring, state.get("extras", {})), ring.table
         columns, rows, oldest = table.named_columns(), (table.capacity,), ring.ids.start
         for leaf in table.schema.leaves if table.schema else ():
             dtypes[leaf.name] = "text" if leaf.is_text else str(leaf.dtype).removeprefix("torch.")

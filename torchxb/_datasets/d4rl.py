@@ -94,6 +94,9 @@ def _read_flags(arrays: dict[str, Any], names: dict[str, str]) -> dict[str, Flag
         dones, timeouts = flags["terminals"], flags["timeouts"]
         if dones[timeouts].all():  # As in SB3, the time limits are among the dones.
             flags["terminals"] = dones & ~timeouts
+    # Some of d3rlpy's files flag the last two rows as terminal, and it counts only the last.
+    if names.get("episode_terminals") == "episode_terminals":
+        flags["terminals"] &= flags["episode_terminals"]
     return flags
 
 

@@ -53,9 +53,7 @@ def _final_terminals(flags: Mapping[str, Flags]) -> Flags:
     its goal, so its terminals come in runs, and only `timeouts` end a trajectory.
     """
     terminals = flags["terminals"]
-    if "episode_terminals" in flags:
-        return terminals & flags["episode_terminals"]
-    if "timeouts" not in flags:
+    if "timeouts" not in flags or "episode_terminals" in flags:
         return terminals
     padded = np.pad(terminals, 1)
     return terminals & ~padded[:-2] & ~padded[2:]
