@@ -22,6 +22,9 @@ MARKS = {
     "sb3-extra zstd": ("#8cc7a1", "v"),
     "TorchRL": ("#b5589b", "D"),
 }
+# TorchRL has several storages. The benchmark takes its compressing one wherever there are images.
+TORCHRL_ON_IMAGES = "TorchRL CompressedListStorage"
+LABELS = {"TorchRL": f"{TORCHRL_ON_IMAGES}\n(LazyTensorStorage on vectors)"}
 STYLE = {
     "font.size": 9,
     "axes.titlesize": 9.5,
@@ -50,10 +53,11 @@ def overview(results: Results) -> Figure:
     for call in CALLS:
         gains = [mean[call]["SB3"] / mean[call][name] for name in names]
         panels[f"{call} speed"] = gains, lambda gain: f"{number(gain)}×"  # noqa: RUF001
-    figure = Figure((9, 2.2))
+    rows = [TORCHRL_ON_IMAGES if name == "TorchRL" else name for name in names]
+    figure = Figure((9.6, 2.2))
     grid = figure.subplots(1, len(panels), sharey=True, width_ratios=[1.5, 1, 1, 1])
     for axes, (title, (values, text)) in zip(grid, panels.items(), strict=True):
-        bars = axes.barh(names, values, color=[BLUE if x == "torchxb" else GREY for x in names])
+        bars = axes.barh(rows, values, color=[BLUE if x == "torchxb" else GREY for x in names])
         labels = axes.bar_label(bars, list(map(text, values)), padding=3)
         labels[names.index("torchxb")].set(color=BLUE, weight="bold")
         axes.set(title=title, xticks=[], xlim=(0, 1.28 * max(values)))
@@ -76,9 +80,9 @@ def workloads(results: Results) -> Figure:
         axes.axvline(1, color=MARKS["SB3"][0], linewidth=1, label="SB3")
         for name in contestants(results)[1:]:
             gains = [row[measure]["SB3"] / row[measure][name] for row in rows.values()]
-            color, marker = MARKS[name]
+            (color, marker), label = MARKS[name], LABELS.get(name, name)
             size, layer = (34, 4) if name == "torchxb" else (16, 3)
-            axes.scatter(gains, list(rows), size, color, marker, label=name, zorder=layer)
+            axes.scatter(gains, list(rows), size, color, marker, label=label, zorder=layer)
         axes.set(title=title, xscale="log")
         axes.xaxis.set_major_formatter("{x:g}")
         axes.xaxis.set_minor_formatter(NullFormatter())
@@ -151,7 +155,8 @@ def growth(results: Results) -> Figure:
         else:
             axes.set_ylim(0, 1.15 * max(row[measure] for row in rows))
         axes.minorticks_off()
-    grid[-1].legend(frameon=False, loc="upper right")
+    handles = grid[0].get_legend_handles_labels()
+    figure.legend(*handles, loc="outside right center", frameon=False)
     figure.supxlabel("Transitions in the buffer", fontsize=9)
     return figure
 

@@ -109,18 +109,13 @@ def scenes(results: Results) -> str:
 
 
 def pictures(results: Results) -> str:
-    baseline, sizes = results["pictures"]["baseline"], results["pictures"]["scenes"]
+    sizes = results["pictures"]["scenes"]
     names = ["raw", "PNG", "WebP", "torchxb"]
     header = ["Bytes", "A raw frame", "As PNG", "As lossless WebP", "A transition in torchxb"]
     rows = [[scene, *(number(row[name]) for name in names)] for scene, row in sizes.items()]
     rows.append(
         [SCENES_MEAN, *(number(geometric_mean(row[n] for row in sizes.values())) for n in names)]
     )
-    if baseline:
-        shares = [row["torchxb"] / row[baseline] for row in sizes.values()]
-        header.append(f"As a share of {baseline}'s")
-        for row, share in zip(rows, [*shares, geometric_mean(shares)], strict=True):
-            row.append(f"{share:.2f}")
     return markdown(header, rows)
 
 
