@@ -1,10 +1,10 @@
-# Each target sets up what it needs in .venv. That takes Python 3.11 or later and a C compiler.
+# Each target sets up what it needs in .venv. That takes Python 3.10 or later and a C compiler.
 PYTHON ?= python3
 BIN := .venv/bin
 QUICK := -q -n 2 -m "not slow"
 SOURCES := pyproject.toml setup.py constraints.txt $(shell find kernels -name "*.[ch]")
 
-.PHONY: demo test test-slow test-oldest test-newest-python test-older-triton lint bench
+.PHONY: demo test test-slow test-oldest test-newest-python test-torchrl test-older-triton lint docs bench
 
 demo: .venv/with-atari
 	$(BIN)/python examples/dqn_atari.py
@@ -20,29 +20,38 @@ test-slow: .venv/with-dev
 	$(BIN)/pip install --quiet --no-deps $(PUSHT)
 	$(BIN)/pytest -q -m slow
 
-# The oldest NumPy, SB3 and codec libraries that pyproject.toml allows, in front of those in .venv.
-# The last line has what SB3 2.7.1 and the tests import, in releases that suit that NumPy.
-OLDEST := numpy==1.24.0 stable-baselines3==2.7.1 sb3-contrib==2.7.1 \
-	zstandard==0.22.0 lz4==4.3.0 zlib-ng==0.4.0 \
-	matplotlib==3.10.8 contourpy==1.2.1 pandas==2.1.4 pyarrow==17.0.0 pytz tzdata
-WITH_OLDEST = PYTHONPATH="$(CURDIR)/build/oldest$${PYTHONPATH:+:$$PYTHONPATH}"
+# The next three get their Python from conda-forge, which has builds of torch without CUDA's gigabytes.
+CONDA = micromamba create --quiet --yes --channel conda-forge --prefix "$(abspath $(@D)/..)" pip
 
-test-oldest: .venv/with-dev
-	rm -rf build/oldest
-	$(BIN)/pip install --quiet --no-deps --target build/oldest $(OLDEST)
-	$(WITH_OLDEST) $(BIN)/python -c "import numpy; assert numpy.__version__ == '1.24.0'"
-	$(WITH_OLDEST) $(BIN)/pytest $(QUICK)
+OLDEST := build/oldest/bin
 
-# The newest Python that torch runs on. conda-forge has a build of torch without CUDA's gigabytes.
-NEWEST := build/python-3.14
+test-oldest: $(OLDEST)/python
+	$(OLDEST)/pip install --quiet --constraint constraints-oldest.txt --editable ".[test]"
+	$(OLDEST)/pytest $(QUICK)
+	$(OLDEST)/pytest -q tests/project/test_docs.py -k single-file
 
-test-newest-python: $(NEWEST)/bin/python
-	$(NEWEST)/bin/pip install --quiet --editable ".[test]" $(shell grep ^triton constraints.txt)
-	$(NEWEST)/bin/pytest $(QUICK)
+$(OLDEST)/python:
+	$(CONDA) python=3.10 pytorch-cpu=2.4 numpy=1.24
 
-$(NEWEST)/bin/python:
-	micromamba create --quiet --yes --prefix "$(abspath $(NEWEST))" --channel conda-forge \
-		python=3.14 pip pytorch-cpu
+NEWEST := build/newest/bin
+
+test-newest-python: $(NEWEST)/python
+	$(NEWEST)/pip install --quiet --editable ".[test]" $(shell grep ^triton constraints.txt)
+	$(NEWEST)/pytest $(QUICK)
+
+$(NEWEST)/python:
+	$(CONDA) python=3.14 pytorch-cpu
+
+# TorchRL's prioritised samplers need its extension, which loads only beside the torch that it was
+# built for. That is not the torch in .venv, so these two are pinned as a pair.
+TORCHRL := build/torchrl/bin
+
+test-torchrl: $(TORCHRL)/python
+	$(TORCHRL)/pip install --quiet --editable . torchrl==0.15.0 hypothesis pytest pytest-xdist
+	TORCHXB_REQUIRE_TORCHRL_EXTENSION=1 $(TORCHRL)/pytest $(QUICK) tests/torchrl_storage
+
+$(TORCHRL)/python:
+	$(CONDA) python=3.13 pytorch-cpu=2.14.1
 
 # The Triton that torch 2.10 and 2.11 bring, which lays tensors out otherwise than the pinned one.
 test-older-triton: .venv/with-dev
@@ -54,6 +63,11 @@ lint: .venv/with-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/with-docs
+	mkdir -p build/pages
+	ln -sf $(addprefix ../../,$(wildcard *.md) LICENSE docs examples) build/pages
+	$(BIN)/mkdocs build
 
 bench: .venv/with-bench
 	$(BIN)/pip install --quiet --no-deps $(filter-out pygame==%,$(PUSHT))

@@ -16,7 +16,7 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - uses: mamba-org/setup-micromamba@v2 # for actionlint and the newest Python
+      - uses: mamba-org/setup-micromamba@v2 # for actionlint and the other Pythons
       - run: .ci/run
 
   others:
