@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from oracle import assert_same_bits
+from stored import written
 from torchxb import TensorBuffer
 from torchxb._core.field import Field
 from torchxb._core.options import Options
@@ -114,7 +115,7 @@ def test_a_budget_does_not_wedge_once_streams_start_afresh(how, codec, stack, ch
             buffer.extend(items[at : at + chunk])
             assert buffer.stats().held_bytes <= budget
         assert_same_bits(pickle.loads(pickle.dumps(buffer))[:].numpy(), items[-48:])
-        states.append(buffer._ring.table.columns[0]._field.pages.state())
+        states.append(written(buffer._ring.table.columns[0]._field))
     assert_same_bits(*states)
 
 
@@ -170,7 +171,7 @@ def test_both_back_ends_compact_to_the_same_bytes_and_go_on_sharing(codec):
         assert_same_bits(buffer.observations[:, 0], stacks[50:60])
         assert columns[0][1:].tolist() == columns[1][:-1].tolist()
         assert len(field.pages.table.pages) == 1
-        states.append(field.pages.state())
+        states.append(written(field))
     assert_same_bits(*states)
 
 

@@ -8,6 +8,7 @@ import pytest
 
 import torchxb
 from oracle import assert_same_bits
+from stored import written
 from streams import Pipeline, Streams
 from torchxb._core.field import Field
 from torchxb.sb3 import ReplayBuffer
@@ -27,7 +28,7 @@ def books(columns):
     table = field.pages.table
     uses = Counter({number: table.uses(number) for number in table.pages})
     assert +uses == Counter(refs[refs != 0] >> table.shift)
-    return field.pages.state(), field.items_written, refs
+    return written(field), field.items_written, refs
 
 
 def replay(pipeline, options):
@@ -63,5 +64,5 @@ def test_the_same_pages_counts_and_rows(fill, pipeline):
             results.append(books(fill(pipeline, {})))
         commits.append(commit.call_count)
     assert_same_bits(*results)
-    assert min(results[0][0]["pages"]) > 1, "no page was dropped"
+    assert min(results[0][0]) > 1, "no page was dropped"
     assert commits[0] < commits[1] / 4

@@ -1,5 +1,6 @@
 """Every buffer meets a signal, a budget or a fork in its old state or its new one."""
 
+import gc
 import pickle
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -67,7 +68,10 @@ class Alarm(Exception):
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="this system has no interval timer")
 @pytest.mark.parametrize("max_bytes", [None, 150_000])
 @pytest.mark.parametrize("kind", [Replay, Tensors])
-def test_a_handler_that_raises_leaves_the_old_state_or_the_new(kind, max_bytes):
+def test_a_handler_that_raises_leaves_the_old_state_or_the_new(kind, max_bytes, request):
+    # What a handler raises inside a callback of the collector, such as Hypothesis's, is lost.
+    callbacks, gc.callbacks[:] = gc.callbacks.copy(), []
+    request.addfinalizer(lambda: gc.callbacks.extend(callbacks))
     buffer, model, rng = kind.new(max_bytes=max_bytes), [], np.random.default_rng(0)
     armed, interrupted = False, 0
 

@@ -25,6 +25,12 @@ def chains(buffer, position=0):
     ]
 
 
+def written(field):
+    """The bytes of each page up to the head, by number."""
+    size, pages = field.table.page_bytes, field.table.pages
+    return {n: pages[n][: max(field.head - n * size, 0)].copy() for n in sorted(pages)}
+
+
 def page_bytes(buffer):
-    pages = buffer._ring.table.columns[0]._field.pages.state()["pages"]
+    pages = written(buffer._ring.table.columns[0]._field)
     return {number: page.tobytes() for number, page in pages.items()}

@@ -7,10 +7,15 @@ keeps every page after it, and a page of large frames can outweigh the whole buf
 times a lap the cleaner estimates the live bytes from the pages' counts. If far more is held, it
 starts a *pass*, which copies all that is live to the head.
 
-A pass goes through the old pages in *zones*, the newest zone first. Links only lead backwards, so
-nothing needs a zone once its own items have moved, and its pages go at once. The field therefore
-never holds more than one zone twice. Within a zone, each *slice* moves the items of the next rows
-in one commit. Writes pay for the slices in proportion to their size, so none waits for long.
+A pass goes through the old pages from the newest to the oldest, a few in each *slice*. A slice
+copies the items of its pages, and points their rows at the copies in one commit. Links only lead
+backwards, so nothing needs those pages any more and they go at once: the field never holds more
+than a slice twice. Writes pay for the slices in proportion to their size, so none waits for long.
+
+Writes go on between the slices, and a new item that links back over a slice keeps that slice's
+pages for a lap. So if it costs little, every stream starts afresh with a key after each slice.
+Slices also push the streams' keys out of reach. Where keys are so large that this would matter,
+as with still photographs, the slices are made large enough that starting afresh costs little.
 """
 
 import ctypes
@@ -22,42 +27,30 @@ import numpy as np
 from torchxb._core.field_encoder import FieldEncoder
 from torchxb._core.lock import commit
 from torchxb._core.pages import Pages
-from torchxb_kernels.interface import Destination, HostKernels, Moved, Refs
+from torchxb_kernels.interface import Array, Destination, HostKernels, Moved, Refs
 
 SLACK_BYTES = 3 << 19  # This many dead bytes are never worth a copy.
 _REVIEWS_A_LAP = 8
 _LEAST_RAW_BYTES_BETWEEN_REVIEWS = 1 << 19
 _ITEMS_MOVED_AN_ITEM_WRITTEN = 8
-_ZONES_A_PASS = 16  # Each zone costs one search of the rows.
-# A slice ends at the first of these two limits. Either takes about 10 ms.
-_SLICE_BYTES, _SLICE_REFS = 1 << 23, 1 << 15
-_ROWS_A_SEARCH = 1 << 17
-# A new item that links back over a slice keeps that slice's pages for a lap. So the streams start
-# afresh after a slice, if that has at least this many references for each of them.
-_REFS_A_FRESH_STREAM = 256
+_SLICE_BYTES, _SLICE_REFS = 1 << 23, 1 << 15  # A usual slice ends at the first that it reaches.
+# A pass searches all the rows this many times, each time for the items of many slices.
+_SEARCHES_A_PASS, _ROWS_AT_A_TIME = 16, 1 << 17
+# Starting the streams afresh counts as cheap if a slice, or a link's reach, is this much larger.
+_SLICE_OVER_RESTART, _REACH_OVER_RESTART = 16, 32
 _NO_COPIES: Refs = np.zeros((0, 3), np.int64)
 
 _trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
-class _Zone(NamedTuple):
-    """How far a pass has come. It is moving the references from `start` to before `stop`."""
+class _Pass(NamedTuple):
+    """How far a pass has come."""
 
-    start: int
-    stop: int
-    refs_a_slice: int
-    row: int = 0  # The rows before this one are done.
-    copies: Refs = _NO_COPIES  # The `Moved.copies` that later slices may want to link to.
-
-
-class _Slice(NamedTuple):
-    """The items that one commit moves, and where their copies will go."""
-
-    rows: list[Refs]  # for each column
-    refs: Refs  # What those rows hold, one column after another.
-    to: Destination
-    moved: Moved  # Its `refs` are the copies of `_distinct(refs)`.
-    next_row: int
+    restart_bytes: int  # What it costs to start every stream afresh.
+    stop: int  # The items before this offset have yet to move.
+    copies: Refs  # The `Moved.copies` of what lies before it too, but has been needed already.
+    searched: int  # `rows` has, for each column, the rows that referred to this offset or later.
+    rows: list[Refs]
 
 
 class Cleaner:
@@ -71,7 +64,8 @@ class Cleaner:
         self, pages: Pages, kernels: HostKernels, encoder: FieldEncoder, streams: int
     ) -> None:
         self._pages, self._kernels, self._encoder, self._streams = pages, kernels, encoder, streams
-        self._zone: _Zone | None = None  # This is None between passes.
+        self._reach = pages.geometry.copy_reach(pages.table.item_bytes)
+        self._pass: _Pass | None = None
         self.measured_bytes = 0  # What was live when the records were last counted or copied.
         self.trusted_until = 0  # After this time, the live bytes may be fewer than that.
 
@@ -81,43 +75,41 @@ class Cleaner:
         items = int(usage.refs.sum()) // len(columns)
         # The estimate is blind to sizes within a page, so it may be too high by about one.
         guess = int(usage.live_bytes.sum()) - self._pages.page_bytes
-        if self._zone is not None:
-            moved = self._continue_pass(columns, self._zone)
+        if self._pass is not None:
+            moved = self._move_slice(columns)
         elif self._is_wasteful(max(guess, self.measured_bytes * (now < self.trusted_until))):
             self.trusted_until = now + items // 2
-            moved = self._begin_pass(columns, is_forced=False)
-        if self._zone is not None:
+            moved = self._move_slice(columns, only_if_wasteful=True)
+        if self._pass is not None:
             return due + moved // len(columns) // _ITEMS_MOVED_AN_ITEM_WRITTEN
         least = _LEAST_RAW_BYTES_BETWEEN_REVIEWS // self._pages.table.item_bytes
         return now + max(items // _REVIEWS_A_LAP, least, 1)
 
     def finish_pass(self, columns: list[Refs]) -> None:
-        while self._zone is not None:
-            self._continue_pass(columns, self._zone)
+        while self._pass is not None:
+            self._move_slice(columns)
 
     def shrink_to(self, columns: list[Refs], memory_bytes: int) -> None:
         """Cleans at once, until the pages fit in so many bytes or nothing dead is left."""
-        may_begin = True
-        while self._pages.memory_bytes > memory_bytes and (self._zone or may_begin):
-            if self._zone is None:
-                may_begin = False
-                self._begin_pass(columns, is_forced=True)
-            else:
-                self._continue_pass(columns, self._zone)
+        has_begun = False
+        while self._pages.memory_bytes > memory_bytes and (self._pass or not has_begun):
+            has_begun |= self._pass is None
+            self._move_slice(columns)
 
     def count_live_bytes(self, columns: list[Refs], head: int) -> int:
         """What a pass from `head` on would leave. This walks every record, and copies none."""
         start = end = head + -head % self._pages.page_bytes
-        step, copies = max(_SLICE_REFS // len(columns), self._streams), _NO_COPIES
-        for row in range(0, len(columns[0]), step):
-            refs = np.concatenate([column[row : row + step] for column in columns])
-            _, (_, copies, end) = self._plan(refs[refs >= self._pages.mapped_end], end, copies)
+        refs, copies = _distinct(np.concatenate(columns)), _NO_COPIES
+        refs = refs[refs >= self._pages.mapped_end]
+        for stop in range(len(refs), 0, -_SLICE_REFS):
+            some = refs[max(stop - _SLICE_REFS, 0) : stop]
+            _, copies, end = self._copy(some if end == start else some[::-1], end, copies, [])
+            copies = copies[copies[:, 0] < some[0]]
         return end - start
 
     def peak_waste(self, live_bytes: int) -> int:
         """The most that a ring holds besides its live bytes and SLACK_BYTES."""
-        waste = self._allowed_waste(live_bytes) + live_bytes // _REVIEWS_A_LAP
-        return waste + (live_bytes // _ZONES_A_PASS if live_bytes > _SLICE_BYTES else 0)
+        return self._allowed_waste(live_bytes) + live_bytes // _REVIEWS_A_LAP
 
     def _allowed_waste(self, live_bytes: int) -> int:
         """The dead bytes that a field may keep, in addition to SLACK_BYTES.
@@ -127,120 +119,112 @@ class Cleaner:
         return max(live_bytes // 5, min(self._pages.page_bytes, 3 * live_bytes // 5))
 
     def _is_wasteful(self, live_bytes: int) -> bool:
-        return self._pages.unmapped_bytes > (
-            live_bytes + self._allowed_waste(live_bytes) + SLACK_BYTES
-        )
+        waste = self._pages.unmapped_bytes - live_bytes
+        return waste > self._allowed_waste(live_bytes) + SLACK_BYTES
 
-    def _begin_pass(self, columns: list[Refs], is_forced: bool) -> int:
-        """Moves the newest items to a new page, and returns how many references that moved.
-
-        The first zone is a single slice, with an item of every stream, so that the encoder can
-        follow its streams to the copies. Nothing may link to the old pages after that.
-        """
-        pages, encoder = self._pages, self._encoder
-        boundary = pages.head + -pages.head % pages.page_bytes
-        zone = self._zone_before(boundary, len(columns), _SLICE_REFS, _SLICE_BYTES)
-        part = self._next_slice(columns, zone, boundary, is_whole_zone=True)
-        if not is_forced and len(part.refs) == pages.usage().refs.sum():
-            self.measured_bytes = part.moved.end - boundary  # The slice is the whole field.
+    def _move_slice(self, columns: list[Refs], only_if_wasteful: bool = False) -> int:
+        """Moves the next slice, or a new pass's first. Returns how many references it had."""
+        pages, is_first = self._pages, self._pass is None
+        # A pass starts on a new page, so that all the present ones can go.
+        head = pages.head + is_first * (-pages.head % pages.page_bytes)
+        state = self._pass or _Pass(self._restart_bytes(columns), head, _NO_COPIES, head, [])
+        start, state = self._next_slice(columns, state)
+        rows = [
+            r[_is_within(c[r], start, state.stop)] for c, r in zip(columns, state.rows, strict=True)
+        ]
+        old = np.concatenate([column[at] for column, at in zip(columns, rows, strict=True)])
+        # Copying later slices backwards keeps the items that share a key as near to one another as
+        # they were. Otherwise some would be out of its reach, and each pass would add copies of it.
+        refs, order = _distinct(old), slice(None, None, 1 if is_first else -1)
+        moved = self._copy(refs[order], head, state.copies, [])
+        if only_if_wasteful and len(old) == pages.usage().refs.sum():  # It is the whole field.
+            self.measured_bytes = moved.end - head
             if not self._is_wasteful(self.measured_bytes):
                 return 0
-        copies = part.moved.copies
-        encoder.pass_over(pages.head, part.moved.end, copies[copies[:, 0].argsort(kind="stable")])
-        encoder.forget_before(boundary)
-        return self._commit(columns, zone, part)
-
-    def _continue_pass(self, columns: list[Refs], zone: _Zone) -> int:
-        """Moves the next slice, and returns how many references it had."""
-        pages = self._pages
-        if zone.row >= len(columns[0]):
-            usage = pages.usage()
-            refs = max(_SLICE_REFS, int(usage.refs.sum()) // _ZONES_A_PASS)
-            size = max(_SLICE_BYTES, int(usage.live_bytes.sum()) // _ZONES_A_PASS)
-            zone = self._zone_before(zone.start, len(columns), refs, size)._replace(
-                copies=zone.copies
-            )
-        part = self._next_slice(columns, zone, pages.head, is_whole_zone=False)
-        self._encoder.pass_over(pages.head, part.moved.end)
-        if len(part.refs) >= _REFS_A_FRESH_STREAM * self._streams:
-            self._encoder.forget_before(part.moved.end)
-        return self._commit(columns, zone, part)
-
-    def _zone_before(self, stop: int, columns: int, most_refs: int, most_bytes: int) -> _Zone:
-        """The newest pages before `stop` that reach either limit, and have an item a stream."""
-        usage, turn = self._pages.usage(stop), self._streams * columns
-        if not len(usage.offsets):
-            return _Zone(stop, stop, turn)
-        refs, sizes = usage.refs.cumsum(), usage.live_bytes.cumsum()
-        is_short = (refs < turn) | ((refs < most_refs) & (sizes < most_bytes))
-        last = min(int(is_short.sum()), len(refs) - 1)
-        fitting = int(_SLICE_BYTES * refs[last] / (sizes[last] + 1))
-        return _Zone(int(usage.offsets[last]), stop, max(turn, min(_SLICE_REFS, fitting)))
-
-    def _next_slice(
-        self, columns: list[Refs], zone: _Zone, head: int, is_whole_zone: bool
-    ) -> _Slice:
-        """Searches the rows for the zone's items. It stops at the last one, not at the capacity."""
-        usage = self._pages.usage(zone.stop)
-        left = int(usage.refs[usage.offsets >= zone.start].sum())
-        room = left if is_whole_zone else zone.refs_a_slice // len(columns)
-        row, found = zone.row, [[np.zeros(0, np.int64)] for _ in columns]
-        while left > 0 and room > 0 and row < len(columns[0]):
-            parts = [column[row : row + _ROWS_A_SEARCH] for column in columns]
-            is_in_zone = [(part >= zone.start) & (part < zone.stop) for part in parts]
-            hits = np.flatnonzero(np.logical_or.reduce(is_in_zone))[:room]
-            for rows, is_in in zip(found, is_in_zone, strict=True):
-                rows.append(row + hits[is_in[hits]])
-                left -= len(rows[-1])
-            room -= len(hits)
-            row += len(parts[0]) if room else int(hits[-1]) + 1
-        by_column = [np.concatenate(rows) for rows in found]
-        refs = np.concatenate([c[rows] for c, rows in zip(columns, by_column, strict=True)])
-        to, moved = self._plan(refs, head, zone.copies)
-        return _Slice(by_column, refs, to, moved, row if left > 0 else len(columns[0]))
-
-    def _plan(self, refs: Refs, head: int, earlier: Refs) -> tuple[Destination, Moved]:
-        """Works out where the copies would go. They link to the `earlier` ones where they can."""
-        pages, move, refs = self._pages, self._kernels.move, _distinct(refs)
-        geometry = pages.geometry
-        to = Destination(head, geometry.shift, geometry.copy_reach(pages.table.item_bytes))
-        moved = move(pages.table, refs, to, [])
-        # Only the copies that these items need are passed on, so that their list stays short.
-        is_usable = np.isin(earlier[:, 0], moved.copies[:, 0]) & (earlier[:, 2] >= pages.floor)
-        if is_usable.any():
-            to = to._replace(known=earlier[is_usable])
-            moved = move(pages.table, refs, to, [])
-        return to, moved
-
-    def _commit(self, columns: list[Refs], zone: _Zone, part: _Slice) -> int:
-        """Copies a slice, points its rows at the copies, and lets the pages go that it frees."""
-        pages, moved, distinct = self._pages, part.moved, _distinct(part.refs)
-        self._kernels.move(pages.table, distinct, part.to, pages.room(part.to.head, moved.end))
-        refs = moved.refs[np.searchsorted(distinct, part.refs)]
-        by_column = np.split(refs, np.cumsum([len(rows) for rows in part.rows[:-1]], dtype=int))
-        # The next slice continues these items' streams, and a later zone holds the rest of what
-        # has been copied ahead of it, such as old keys.
-        is_ahead = zone.copies[:, 0] < zone.start
-        is_ahead &= ~np.isin(zone.copies[:, 0], part.to.known[:, 0])
-        zone = zone._replace(row=part.next_row, copies=np.r_[zone.copies[is_ahead], moved.copies])
-        is_last = zone.row >= len(columns[0]) and not len(pages.usage(zone.start).refs)
+        self._copy(refs[order], head, state.copies, pages.room(head, moved.end))
+        if is_first:  # The streams follow their newest items, and drop all links to the old pages.
+            copies = moved.copies[moved.copies[:, 0].argsort(kind="stable")]
+            self._encoder.pass_over(pages.head, moved.end, copies)
+            self._encoder.forget_before(head)
+        else:
+            self._encoder.pass_over(head, moved.end)
+            if moved.end - head >= _SLICE_OVER_RESTART * state.restart_bytes:
+                self._encoder.forget_before(moved.end)
+        new = moved.refs[order][refs.searchsorted(old)]
+        by_column = np.split(new, np.cumsum([len(at) for at in rows[:-1]], dtype=int))
+        following = state._replace(stop=start, copies=moved.copies[moved.copies[:, 0] < start])
         commit(
             [
-                *zip(columns, part.rows, by_column, strict=True),
-                *pages.count_copies(refs, part.refs, moved),
+                *zip(columns, rows, by_column, strict=True),
+                *pages.count_copies(new, old, moved),
                 (pages, "cleaned_bytes", pages.cleaned_bytes + moved.end - pages.head),
-                (pages, "floor", max(pages.floor, zone.stop)),
-                (self, "_zone", None if is_last else zone),
+                (pages, "floor", max(pages.floor, state.stop)),
+                (self, "_pass", following if len(pages.usage(start).refs) else None),
             ]
         )
         held = pages.held_bytes
         pages.drop_dead(self._encoder.forget_before)
-        if is_last:
+        if self._pass is None:
             self.measured_bytes = pages.unmapped_bytes
             # glibc keeps freed pages in its heap, where they would stay in the resident set.
             if _trim_heap is not None and held > 2 * SLACK_BYTES:
                 _trim_heap(0)
-        return len(refs)
+        return len(old)
+
+    def _next_slice(self, columns: list[Refs], state: _Pass) -> tuple[int, _Pass]:
+        """Returns the offset at which the slice starts, and the pass with the slice's rows."""
+        usage = self._pages.usage(state.stop)
+        if not len(usage.refs):
+            return state.stop, state._replace(rows=_search(columns, state.stop, state.stop, 0))
+        refs, sizes = usage.refs.cumsum(), usage.live_bytes.cumsum()
+        is_short = (refs < _SLICE_REFS) & (sizes < _SLICE_BYTES)
+        if self._pass is None:  # The encoder can follow only the streams that have an item here.
+            is_short |= refs < self._streams * len(columns)
+        if _REACH_OVER_RESTART * state.restart_bytes > self._reach:
+            is_short |= sizes < _SLICE_OVER_RESTART * state.restart_bytes
+        last = int(is_short[:-1].sum())
+        start = int(usage.offsets[last])
+        if start >= state.searched:
+            return start, state
+        ahead = self._pages.reference_count // _SEARCHES_A_PASS
+        last = max(last, int((refs[:-1] < ahead).sum()))
+        searched = int(usage.offsets[last])
+        rows = _search(columns, searched, state.stop, int(refs[last]))
+        return start, state._replace(searched=searched, rows=rows)
+
+    def _copy(self, refs: Refs, head: int, earlier: Refs, outs: list[Array]) -> Moved:
+        """`move` to `head`, linking to the `earlier` copies. With no `outs`, it only counts."""
+        pages = self._pages
+        known = earlier[earlier[:, 2] >= max(pages.floor, head - self._reach)]
+        to = Destination(head, pages.geometry.shift, self._reach, known)
+        return self._kernels.move(pages.table, refs, to, outs)
+
+    def _restart_bytes(self, columns: list[Refs]) -> int:
+        """How much more an item of every stream takes on its own than after the one before it."""
+        usage, head, turn = self._pages.usage(), self._pages.head, self._streams * len(columns)
+        older = usage.refs.cumsum() - usage.refs >= 2 * turn
+        start = int(usage.offsets[~older].min(initial=head))
+        rows = _search(columns, start, head, int(usage.refs[~older].sum()))
+        refs = np.sort(np.concatenate([c[at] for c, at in zip(columns, rows, strict=True)]))
+        one, two = (self._copy(refs[-n * turn :], head, _NO_COPIES, []).end - head for n in (1, 2))
+        return 2 * one - two
+
+
+def _search(columns: list[Refs], start: int, stop: int, count: int) -> list[Refs]:
+    """Each column's rows that refer to these offsets. It ends once it has found all `count`."""
+    found = [[np.zeros(0, np.int64)] for _ in columns]
+    for row in range(0, len(columns[0]), _ROWS_AT_A_TIME):
+        if count <= 0:
+            break
+        for column, rows in zip(columns, found, strict=True):
+            is_within = _is_within(column[row : row + _ROWS_AT_A_TIME], start, stop)
+            rows.append(row + np.flatnonzero(is_within))
+            count -= len(rows[-1])
+    return [np.concatenate(rows) for rows in found]
+
+
+def _is_within(refs: Refs, start: int, stop: int) -> Array:
+    return (refs >= start) & (refs < stop)
 
 
 def _distinct(refs: Refs) -> Refs:

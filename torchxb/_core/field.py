@@ -1,7 +1,7 @@
 """One compressed field: its pages, the encoder that fills them, and the cleaner that frees them."""
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from torchxb._core.cleaner import Cleaner
-from torchxb._core.codecs import Codec, expand
+from torchxb._core.codecs import Codec
 from torchxb._core.disk import DirectoryError
 from torchxb._core.field_encoder import FieldEncoder
 from torchxb._core.field_reader import FieldReader, FieldSpec
@@ -19,7 +19,6 @@ from torchxb._core.reencoder import Reencoder, StoredRows
 from torchxb._core.values import conform
 from torchxb_kernels.interface import Array, Assignment, Block, HostKernels, Outcome, Refs, Rows
 
-_ITEMS_A_CHECK = 1 << 16
 WRITTEN = int(Outcome.WRITTEN)  # Looking up an enum's member would slow every add.
 
 
@@ -63,14 +62,6 @@ class Field(FieldReader):
     def geometry(self) -> Geometry:
         return self.pages.geometry
 
-    def saved_pages(self) -> dict[str, Any]:
-        """The `head`, and the `pages` by number, as `restore` takes them. They never change."""
-        return self.pages.state()
-
-    def counts_by_page(self, numbers: Refs) -> Refs:
-        """What `restore_checked` takes, for a copy that has the pages of these numbers."""
-        return self.pages.counts_by_page(numbers)
-
     def expected_bytes(self) -> float:
         """The size of the pages once the field is full, if items go on as they have lately."""
         return self.spec.capacity * (self.recent_bytes_per_item() or 0)
@@ -89,11 +80,6 @@ class Field(FieldReader):
     @property
     def _added_bytes(self) -> int:
         return self.bytes_encoded - self._rewritten_bytes - self.pages.page_bytes
-
-    @property
-    def columns_apart(self) -> bool:
-        """Whether the `next_` column was found to be several steps ahead of its partner."""
-        return self._encoder.finder.columns_apart
 
     @property
     def starts_afresh(self) -> bool:
@@ -207,21 +193,28 @@ class Field(FieldReader):
     def drop_dead_pages(self) -> None:
         self.pages.drop_dead(self._encoder.forget_before)
 
+    @contextmanager
+    def _housekeeping(self) -> Iterator[None]:
+        """The write has succeeded, so it must not fail for lack of room, or for a damaged item.
+
+        A later write tries again, and reading a damaged item reports it.
+        """
+        with suppress(MemoryError, DirectoryError, ValueError):
+            yield
+        self.drop_dead_pages()
+
     def clean(self, columns: list[Refs], is_loading: bool = False) -> None:
         """Does the cleaning that is due, or after a load all of it. `columns` are flat."""
-        # The write has succeeded, so if there is no room the next one tries again.
-        with suppress(MemoryError, DirectoryError):
+        with self._housekeeping():
             while self.items_written >= self.clean_at:
                 self.clean_at = self.cleaner.step(columns, self.clean_at, self.items_written)
             if is_loading:
                 self.cleaner.finish_pass(columns)
-        self.drop_dead_pages()
 
     def free_bytes(self, columns: list[Refs], count: int) -> None:
         """Cleans at once, until so many bytes of memory are freed or nothing dead is left."""
-        with suppress(MemoryError):
+        with self._housekeeping():
             self.cleaner.shrink_to(columns, max(self.pages.memory_bytes - count, 0))
-        self.drop_dead_pages()
 
     def follow_update(self, stored: StoredRows, block: Block) -> None:
         """Follows the commit of a rewrite's `block`: see Note [Rewritten frames]."""
@@ -230,44 +223,15 @@ class Field(FieldReader):
             encoder = FieldEncoder(replace(spec, streams=1), pages.geometry, self.codec, kernels)
             self._reencoder = Reencoder(spec, pages, kernels, self._encoder, encoder)
         values, written = sum(map(len, block.refs)), len(block.data)
-        with suppress(MemoryError, DirectoryError):
+        with self._housekeeping():
             for items in self._reencoder.follow_update(stored, values, written):
                 self.clean_at -= items
                 self.clean(stored.columns)
-        self.drop_dead_pages()
 
     def restore_pages(self, head: int, pages: dict[int, Array], uses: Refs) -> None:
         """Takes saved pages, and reads none of them. Raises ValueError if one has a wrong size.
 
         `uses` counts the references into each page, in the order of the pages' numbers.
         """
-        self.pages.adopt({"head": head, "pages": pages})
-        numbers = np.array(sorted(pages), np.int64)
-        oldest = numbers - self.pages.geometry.span_pages  # A file does not say more.
-        self.pages.resume_counted(numbers, np.stack([uses, uses, oldest], axis=1))
-        if self.pages.is_in_directory:
-            self.pages.allocate_with(self.pages.allocate)
-        self._marks = [(0, self._added_bytes)]
-
-    def restore(self, state: dict[str, Any], live_refs: list[Refs]) -> None:
-        """Takes the pages of `Pages.state`. Raises ValueError unless all live items decode."""
-        pages = self.pages
-        pages.adopt(state)
-        span = pages.geometry.span_pages * pages.page_bytes
-        columns = [refs.reshape(-1) for refs in live_refs]
-        for start in range(0, max(map(len, columns), default=0), _ITEMS_A_CHECK):
-            # The columns share most of their stacks, and those most of their records.
-            refs = np.sort(np.concatenate([c[start : start + _ITEMS_A_CHECK] for c in columns]))
-            refs = refs[np.diff(refs, prepend=0) != 0]
-            valid = self.kernels.check(pages.table, refs, span, expand)
-            if valid < refs.size:
-                raise ValueError(f"the item at {refs[valid]} of {self.spec.name!r} is damaged")
-        pages.resume(live_refs)
-        self._marks = [(0, self._added_bytes)]
-        self.clean(columns, is_loading=True)  # Files of version 1 can be mostly dead pages.
-
-    def restore_checked(self, state: dict[str, Any], numbers: Refs, counts: Refs) -> None:
-        """Like `restore`, for the pages and counts of a field that is in use in another process."""
-        self.pages.adopt(state)
-        self.pages.resume_counted(numbers, counts)
+        self.pages.restore(head, pages, uses)
         self._marks = [(0, self._added_bytes)]

@@ -15,7 +15,7 @@ import os
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,7 +26,7 @@ from torchxb_kernels.format import LINK, MAX_CHAIN, MAX_FRAMES, RECORD_HEADER, S
 from torchxb_kernels.interface import Array, Assignment, Moved, Refs
 from torchxb_kernels.page_table import ADDED, OLDEST, USES, PageTable
 
-MAX_ITEM_BYTES = 1 << 28  # links are 32 bits, and must span a few of the largest pages
+MAX_ITEM_BYTES = 1 << 28  # Links have 32 bits, and must span a few of the largest pages.
 _MAX_SPAN_BYTES = 1 << 31
 _MOST_OVERHEAD = SLACK + STACK_HEADER.size + MAX_FRAMES * (LINK.size + RECORD_HEADER.size)
 
@@ -42,7 +42,9 @@ def check_item_size(name: str, item_bytes: int) -> None:
 
 
 class Geometry(NamedTuple):
-    shift: int  # of the page size
+    """The size of a field's pages, and how far back its links may lead."""
+
+    shift: int  # A page has `1 << shift` bytes.
     span_pages: int
 
     @classmethod
@@ -161,7 +163,7 @@ class Pages:
         return PageUsage(offsets, counts[:, USES], sizes * counts[:, USES] // counts[:, ADDED])
 
     def estimate_trailing_bytes(self) -> int:
-        """The dead bytes that a ring like this keeps behind its oldest item, if never compacted.
+        """The dead bytes that a ring like this keeps behind its oldest item, if never cleaned.
 
         They are the rest of that item's page, and the earlier pages that its records lead to.
         """
@@ -183,11 +185,9 @@ class Pages:
 
     def room(self, start: int, end: int) -> list[Array]:
         """An array for each page's part of these offsets, which lie at or past the head."""
-        starts = [
-            start,
-            *range(start + self.page_bytes - start % self.page_bytes, end, self.page_bytes),
-        ]
-        return [self._page_at(at)[at % self.page_bytes :] for at in starts if at < end]
+        size = self.page_bytes
+        starts = [start, *range(start + size - start % size, end, size)]
+        return [self._page_at(at)[at % size :] for at in starts if at < end]
 
     def stage(self, data: bytes | bytearray) -> int:
         """Writes bytes past the head, and returns where they end."""
@@ -250,7 +250,8 @@ class Pages:
             return
         table, (shift, span) = self.table, self.geometry
         last = self.head >> shift
-        needed = scanned = last + 1  # the oldest page that the pages from `scanned` on lead to
+        # `needed` is the oldest page that any page in use from `scanned` on leads back to.
+        needed = scanned = last + 1
         dead = []
         for number in sorted(self.table.idle, reverse=True):
             if table.uses(number):
@@ -272,53 +273,30 @@ class Pages:
             self.table.idle.discard(number)
         self.table.may_have_dead = False
 
-    def state(self) -> dict[str, Any]:
-        """The live pages. Full ones are shared, not copied."""
-        last, filled = divmod(self.head, self.page_bytes)
-        pages = {number: page for number, page in self.table.pages.items() if number < last}
-        if filled:
-            pages[last] = np.pad(self.table.pages[last][:filled], (0, SLACK))
-        return {"head": self.head, "pages": pages}
-
-    def adopt(self, state: dict[str, Any]) -> None:
-        """Takes saved pages for reading. `resume` must follow, once they have been checked."""
-        self.head = state["head"]
-        last, filled = divmod(self.head, self.page_bytes)
-        if last < 1 or (filled and last not in state["pages"]):
+    def restore(self, head: int, pages: dict[int, Array], uses: Refs) -> None:
+        """See `Field.restore_pages`."""
+        self.head, table, numbers = head, self.table, sorted(pages)
+        last, filled = divmod(head, self.page_bytes)
+        if last < 1 or (filled and last not in pages):
             raise ValueError("the last page is missing")
-        for number, page in sorted(state["pages"].items()):
-            size = self.page_bytes if number < last else filled + SLACK
+        for number, references in zip(numbers, uses.tolist(), strict=True):
+            page, size = pages[number], self.page_bytes if number < last else filled + SLACK
             if not 1 <= number <= last or page.dtype != np.uint8 or page.shape != (size,):
                 raise ValueError(f"page {number} has the wrong number or size")
-            self.table.insert(number, np.ascontiguousarray(page))
-            if number < last and (region := region_of(page)) is not None and region.is_saved:
+            table.insert(number, np.ascontiguousarray(page))
+            oldest = number - self.geometry.span_pages  # A file does not say more.
+            table.counts[number % len(table.counts)] = references, references, oldest
+            if number == last or self.is_in_directory:
+                self._copy_page(number, self.allocate)
+            elif (region := region_of(page)) is not None and region.is_saved:
                 self._mapped.add(number)
                 self.mapped_end = (number + 1) * self.page_bytes
-
-    def counts_by_page(self, numbers: Refs) -> Refs:
-        """What `resume_counted` takes, for a copy that has the pages of these numbers."""
-        return self.table.counts[numbers % len(self.table.counts)]
-
-    def resume(self, live_refs: Iterable[NDArray[np.int64]]) -> None:
-        """Makes adopted pages ready for appending."""
-        self.table.counts = self._counts_of(live_refs)
-        self.table.counts[:, OLDEST] -= self.geometry.span_pages  # A file does not say more.
-        self._reopen()
-
-    def resume_counted(self, numbers: Refs, counts: Refs) -> None:
-        """Like `resume`, with the counts of the original, so that no reference is read."""
-        self.table.counts[numbers % len(self.table.counts)] = counts
-        self._reopen()
+        self._note_idle(numbers)
 
     def stop_sharing_unwritten(self) -> None:
         """Runs in a forked child: see Note [Pages in a directory]."""
         for number in [n for n in self.table.pages if n >= self.head >> self.geometry.shift]:
             self._copy_page(number, lambda size: np.empty(size, np.uint8))
-
-    def _reopen(self) -> None:
-        self._note_idle(self.table.pages)
-        if (last := self.head >> self.geometry.shift) in self.table.pages:
-            self._copy_page(last, self.allocate)
 
     def _copy_page(self, number: int, allocate: Allocate) -> None:
         written = self.table.pages[number][: max(self.head - number * self.page_bytes, 0)]
@@ -329,15 +307,6 @@ class Pages:
     def _note_idle(self, numbers: Iterable[int]) -> None:
         self.table.may_have_dead = True
         self.table.idle.update(numbers)
-
-    def _counts_of(self, columns: Iterable[Refs]) -> Refs:
-        """The table's counts, had these been the only references and led to no other page."""
-        counts = np.zeros_like(self.table.counts)
-        for refs in columns:
-            rows = (refs[refs != 0] >> self.geometry.shift) % len(counts)
-            counts[:, USES] += np.bincount(rows, minlength=len(counts))
-        counts[:, ADDED], counts[:, OLDEST] = counts[:, USES], self.table.entries[:, 0]
-        return counts
 
 
 # Not a WeakSet: its callback is Python code, and a Ctrl-C that lands in a callback is lost.

@@ -3,11 +3,12 @@
 Note [Rewritten frames]
 An item that is rewritten on its own shares no frames with its neighbours, and starts from a new
 key, so it can take ten times the bytes that it would in order. Those bytes are live, so copying
-does not free them. Instead, each excess byte that an update writes pays for a few bytes of the
+does not free them. Instead, each byte that an update writes pays for a few bytes of the
 field to be encoded again, row after row and round and round. What updates can add between two
 rounds is then a fraction of the field. The cleaner frees the records that this leaves behind.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import NamedTuple
@@ -20,14 +21,14 @@ from torchxb._core.lock import commit
 from torchxb._core.pages import Pages
 from torchxb_kernels.interface import Array, Destination, HostKernels, Refs
 
-_BYTES_ENCODED_AN_EXCESS_BYTE = 4
-# Even updates that seem to lose nothing pay this share, in order to notice if that changes.
-_LEAST_EXCESS_SHARE = 1 / 64
+# How many bytes are encoded again for each byte that an update writes. A field that gains nothing
+# from order, such as a latent state, is encoded only enough to notice if that changes.
+_PACE, _PACE_WITHOUT_GAIN = 5, 1 / 16
 _FREE_BYTES = 1 << 20  # This much may stay owed.
 # Rows are taken in bands, and within a band one stream after another, so that the encoder needs
 # memory for one stream only. Each stream's first item costs a whole stack, so a band is long.
 _STEPS_A_BAND, _MOST_ROWS_A_BAND = 128, 1 << 19
-_RAW_BYTES_A_SLICE = 1 << 24
+_RAW_BYTES_A_SLICE, _ENCODED_BYTES_A_SLICE = 1 << 24, 1 << 21
 # To measure some items, they are laid out on one endless page.
 _ENDLESS_PAGE = Destination(head=1, shift=44, reach=1 << 31)
 
@@ -68,9 +69,14 @@ class Reencoder:
         """
         if self._pages.mapped_bytes > self._pages.memory_bytes:
             return  # This would bring more from the file into memory than it could save.
-        excess = max(written - values * self._bytes_a_value, written * _LEAST_EXCESS_SHARE)
-        self._owed_bytes += _BYTES_ENCODED_AN_EXCESS_BYTE * excess
-        step = max(1, _RAW_BYTES_A_SLICE // (len(stored.columns) * self._spec.item_bytes))
+        in_order = values * self._bytes_a_value
+        gains = len(stored.columns) > 1 or not math.isclose(written, in_order, rel_tol=0.2)
+        self._owed_bytes += written * (_PACE if gains else _PACE_WITHOUT_GAIN)
+        values_a_slice = min(
+            _RAW_BYTES_A_SLICE // self._spec.item_bytes,
+            _ENCODED_BYTES_A_SLICE * values // max(written, 1),
+        )
+        step = max(1, values_a_slice // len(stored.columns))
         seen = 0
         while self._owed_bytes > _FREE_BYTES:
             if not len(self._waiting):

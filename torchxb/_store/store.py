@@ -30,9 +30,11 @@ from torchxb._core.codecs import Codec
 from torchxb._core.disk import DiskAllocator, check_directory
 from torchxb._core.field import WRITTEN, Field
 from torchxb._core.field_reader import FieldSpec
+from torchxb._core.filter_choice import filters_in_use
 from torchxb._core.lock import Guard, commit
 from torchxb._core.options import Options
 from torchxb._core.pages import Allocate, Geometry, check_item_size
+from torchxb._core.prefetch import prefetch_batches
 from torchxb._core.reencoder import StoredRows
 from torchxb._core.stats import FieldStats, Stats
 from torchxb._delivery.delivery import Delivery
@@ -69,6 +71,8 @@ class Store:
         self.guard = Guard(self)
         # A buffer holds this from reading its cursor until its write or its sample is done.
         self.lock = self.guard.lock
+        if options.directory is not None:
+            prefetch_batches(self.guard)
         self.delivery = Delivery(options, device, self.kernels, self.guard, in_epochs)
         self.outputs = self.delivery.outputs
         self.draw = self.kernels.draw
@@ -195,18 +199,6 @@ class Store:
         write.commit(cursor_updates)
         write.clean()
 
-    def receive(
-        self,
-        spec: RowSpec,
-        columns: list[Any],
-        values: list[Any],
-        at: Refs,
-        wrapped: bool,
-        cursor_updates: Sequence[Assignment] = (),
-    ) -> None:
-        """Like `write`, for the values that `Sender.encode` made in another process."""
-        self.write(spec, columns, values, at, np.zeros_like(at), wrapped, cursor_updates)
-
     def rewrite(
         self,
         spec: RowSpec,
@@ -331,8 +323,10 @@ class Store:
         if not isinstance(column, CompressedArray):
             return FieldStats("plain", self.kernels.NAME)
         some = refs_of(column).flat[np.linspace(0, max(items - 1, 0), 16, dtype=np.int64)]
-        codecs = codec_in_use(stored_field(column), some)
-        return FieldStats(codecs, self.delivery.backend(stored_field(column), device, codecs))
+        field = stored_field(column)
+        codecs = codec_in_use(field, some)
+        backend = self.delivery.backend(field, device, codecs)
+        return FieldStats(codecs, backend, filters_in_use(field.table, some))
 
 
 class StoreOwner:
