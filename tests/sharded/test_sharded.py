@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections import namedtuple
 from itertools import islice
 
 import numpy as np
@@ -22,6 +23,7 @@ from torchxb import FormatError, TensorBuffer
 
 ray, new_buffer = shards.ray, shards.new_buffer
 slow = pytest.mark.slow
+Step = namedtuple("Step", "reward task")
 
 
 def everything_in(buffer):
@@ -372,13 +374,17 @@ def test_named_streams_share_frames_and_only_chosen_fields_travel(new_buffer):
 
 @slow
 def test_ordinary_input_is_taken_and_a_field_widens_in_the_whole_buffer(new_buffer, tmp_path):
-    buffer = new_buffer(1.6e3, shards=2, seed=0)  # a turn is 100 items
+    buffer = new_buffer(1.6e3, shards=2, device="auto", seed=0)  # a turn is 100 items
     buffer.extend([])
     buffer.extend({"reward": []})
-    buffer.extend({"reward": [1] * 100})
-    assert buffer.sample(1)["reward"].dtype == torch.int64
-    buffer.extend({"reward": [0.5]})
+    buffer.extend([Step(1, "lift")] * 100)
+    assert buffer.sample(1).reward.dtype == torch.int64
+    buffer.extend([Step(0.5, None)])
     buffer.save(tmp_path / "saved")
     for each in buffer, new_buffer(path=tmp_path / "saved"):
-        assert {each.sample(1)["reward"].dtype for _ in range(5)} == {torch.float64}
-        assert set(each.sample(3000)["reward"].tolist()) == {0.5, 1}
+        assert {each.sample(1).reward.dtype for _ in range(5)} == {torch.float64}
+        batch = each.sample(3000)
+        assert set(zip(batch.reward.tolist(), batch.task, strict=True)) == {
+            (1, "lift"),
+            (0.5, None),
+        }

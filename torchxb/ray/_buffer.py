@@ -8,11 +8,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import ray
 import torch
+from typing_extensions import Self
 
 from torchxb._core.backends import Backend, BackendUnavailableError
 from torchxb._core.errors import warn_once
@@ -27,6 +28,7 @@ from torchxb._sharing.writer import Writer, as_batch, host_options
 from torchxb._store.store import Store
 from torchxb._table.fields import Fields
 from torchxb._table.schema import Schema
+from torchxb._tensor.ring import as_device
 from torchxb.ray import _folder, _saving
 from torchxb.ray._pool import ShardDownError, ShardPool, require_ray
 from torchxb.ray._reader import Reader, Request, Select
@@ -100,7 +102,7 @@ class ShardedBuffer:
             raise ValueError("a shard takes one call at a time: leave out max_concurrency")
         capacities = [(capacity + shard) // shards for shard in range(shards)]
         self._random = RandomSource(seed)
-        store = Store(options, torch.device(device))  # This refuses a back end that cannot run.
+        store = Store(options, as_device(device))  # This refuses a back end that cannot run.
         require_ray()
         pool = ShardPool([], Registry(), [Status()] * shards)
         self._set_up(pool, capacities, streams, options, device)
@@ -162,7 +164,7 @@ class ShardedBuffer:
 
     @device.setter
     def device(self, device: torch.device | str) -> None:
-        self._device = torch.device(device)
+        self._device = as_device(device)
 
     def __len__(self) -> int:
         """How many items the shards that are alive hold."""
@@ -315,7 +317,7 @@ class ShardedBuffer:
             turn, taken = (whole_number("route", number, 0) for number in index["route"])
         random = random if seed is None else RandomSource(seed)
         try:
-            Store(options, torch.device(device))
+            Store(options, as_device(device))
         except BackendUnavailableError as error:
             warn_once(f"A loaded buffer asks for {options} and gets the defaults: {error}")
             options = Options(options.codec, max_bytes=options.max_bytes)

@@ -14,7 +14,7 @@ import time
 from collections.abc import Iterable
 from concurrent.futures import Future
 from importlib import import_module
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import ray
 from ray.exceptions import (
@@ -24,6 +24,7 @@ from ray.exceptions import (
     RayActorError,
     RayTaskError,
 )
+from typing_extensions import Self
 
 from torchxb._core.errors import warn
 from torchxb.ray._registry import Registry, Status

@@ -1,6 +1,6 @@
 """The reading end of a handle: draws items, asks their shards for them, and decodes them here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -82,11 +82,12 @@ class Reader:
         capacity, store, fields = sum(self._capacities), self._store, {}
         if schema and parts:
             for name, column in zip(schema.names, schema.new_columns(store, 1, 1), strict=True):
-                codecs = {codec for part in parts for codec in part.fields[name].codec.split("+")}
-                codec, backend = "+".join(sorted(codecs, reverse=True)), store.kernels.NAME
+                codec = _joined(part.fields[name].codec for part in parts)
+                filters = _joined(part.fields[name].filter for part in parts)
+                backend = store.kernels.NAME
                 if isinstance(column, CompressedArray):
                     backend = store.delivery.backend(reader_of(column), device, codec)
-                fields[name] = FieldStats(codec, backend)
+                fields[name] = FieldStats(codec, backend, filters or None)
         projected = sum(part.projected_bytes for part in parts)
         return Stats(
             items=sum(part.items for part in parts),
@@ -101,3 +102,9 @@ class Reader:
 
     def _is_growing(self, shard: int) -> bool:
         return self._pool.statuses[shard].items < self._capacities[shard]
+
+
+def _joined(labels: Iterable[str | None]) -> str:
+    """One label such as "rle+pixel", with every name that is in these."""
+    names = {name for label in labels if label for name in label.split("+")}
+    return "+".join(sorted(names, reverse=True))

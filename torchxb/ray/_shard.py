@@ -90,8 +90,7 @@ class Shard:
         table = self._ring.table
         if incarnation != self._status.incarnation or not rows:
             return self._status, None
-        chosen = [table.columns[c] for c in columns]
-        batch = table.store.take(chosen, (np.frombuffer(rows, np.int64).copy(),))
+        batch = table.take(np.frombuffer(rows, np.int64).copy(), columns)
         return self._status, pack(batch, self._arena)
 
     def stats(self) -> tuple[Status, Stats]:
@@ -112,15 +111,13 @@ class Shard:
         save = self._registry.last_save()
         path = save and _folder.shard_file(Path(save[0]), save[1], self._number)
         if path:
-            ring = Ring.load(path, _CPU)[0]
+            ring = Ring.load(path, _CPU, options=self._ring.table.store.options)[0]
             table = ring.table
             is_alike = table.schema is None or (
                 table.schema.leaves == self._first_schema.widened(self._widened(table)).leaves
             )
             if table.capacity != self._ring.table.capacity or table.streams < 2 or not is_alike:
                 raise FormatError(f"{path} is not a shard of this buffer")
-            if directory := self._ring.table.store.options.directory:
-                table.store.move_to_directory(str(directory))
             self._ring, self._saved = ring, ring.inserted
         return self._note_change(), None
 
