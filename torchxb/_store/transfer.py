@@ -91,7 +91,7 @@ class Sender:
     def encode(self, values: Sequence[Array], streams: Refs) -> list[Any]:
         """Returns `values`, with an `Encoded` in place of each compressed column's array."""
         encoded: list[Any] = list(values)
-        for field, members in self._groups.items():
+        for field, members in self._groups.items() if len(streams) else ():
             batch, refs = self._encode_field(field, [values[c] for c in members], streams)
             for at, c in enumerate(members):
                 encoded[c] = Encoded(batch, refs[:, at])

@@ -27,14 +27,18 @@ from torchxb._sampling.ids import as_ids, ids_by_age, require_issued, stored_ids
 from torchxb._sampling.offsets import Offsets
 from torchxb._sampling.randomness import RandomSource
 from torchxb._sampling.sequences import draw_windows
+from torchxb._sharing.links import Link, on_owner, property_on_owner, reads
 from torchxb._store.store import Store, StoreOwner
+from torchxb._table.containers import collect
 from torchxb._table.fields import Fields, Selection
 from torchxb._table.moments import mean_std
 from torchxb._table.paths import name_of
 from torchxb._table.table import Table
 from torchxb._tensor.conversion import copy_newest
 from torchxb._tensor.growth import FIRST_CAPACITY
+from torchxb._tensor.owner import Owner
 from torchxb._tensor.ring import Ring, as_device
+from torchxb._tensor.unshared import Unshared
 from torchxb_kernels.interface import Refs
 
 
@@ -80,7 +84,8 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
 
     __module__ = "torchxb"
     # With slots, `vars(self)` has only what a subclass or a user has set.
-    __slots__ = ("_ring", "_store")
+    __slots__ = ("_link", "_ring", "_store")
+    _link: Link  # It decides where the marked methods run: see Note [Links].
     metadata: dict[str, Any]
 
     def __init__(
@@ -105,10 +110,27 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
 
     def _attach(self, ring: Ring) -> None:
         self._ring, self._store = ring, ring.table.store
+        if not hasattr(self, "_link"):
+            Unshared().attach(self)
         if not hasattr(self, "metadata"):
             self.metadata = {}
 
+    def share(self) -> Self:
+        """Lets the processes that this one starts from now on add, update and read the live items.
+
+        This process goes on holding them. `pickle` and `deepcopy` still give an unshared copy.
+
+        :return: This buffer
+        """
+        if not self._link.is_shared:
+            send_by_path(type(self))
+            Owner().attach(self)
+        return self
+
+    max_bytes = property_on_owner(StoreOwner.max_bytes)
+
     @property
+    @on_owner
     def capacity(self) -> int | None:
         """How many items the buffer keeps, or None if it keeps all."""
         return None if self._store.is_growing else self._ring.table.capacity
@@ -127,17 +149,20 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
     def device(self, device: torch.device | str) -> None:
         self._ring.table.device = as_device(device)
 
+    @on_owner
     def __len__(self) -> int:
         """How many items are stored."""
         ring = self._ring
         return min(ring.inserted, ring.table.capacity)
 
+    @on_owner
     def __repr__(self) -> str:
         fields = list(self._ring.table.named_columns())
         capacity = f" of {self.capacity:,}" if self.capacity else ""
         return f"TensorBuffer({len(self):,}{capacity} items, fields={fields})"
 
     @property
+    @on_owner
     def ids(self) -> range:
         """The ids of the stored items, oldest first. An id is an insertion number."""
         with self._store.lock:
@@ -158,6 +183,8 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         """
         item = on_host(item)
         with self._store.lock:
+            if not self._link.is_idle:
+                return self._link.add(item, stream, is_batch=False)[0]
             return self._ring.add(item, stream)
 
     def extend(self, batch: Any, stream: Any = None) -> range:
@@ -175,8 +202,11 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         """
         batch = on_host(batch)
         with self._store.lock:
+            if not self._link.is_idle:
+                return self._link.add(batch, stream, is_batch=True)
             return self._ring.extend(batch, stream)
 
+    @on_owner
     def end_episodes(self, stream: Any = None) -> None:
         """Makes the next item of some streams begin an episode, whatever their flags say.
 
@@ -187,6 +217,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         with self._store.lock:
             self._ring.end_episodes(stream)
 
+    @on_owner
     def episodes(self, boundary: Fields = "auto") -> Sequence[torch.Tensor]:
         """Lists the episodes that are stored now, with those unfinished or partly overwritten.
 
@@ -198,11 +229,13 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         with ring.lock:
             return ring.episodes(boundary).listed(ring.origin) if len(ring) else NO_EPISODES
 
+    @on_owner
     def clear(self) -> None:
         """Drops every item. The fields and their scales stay, and ids do not start again."""
         with self._store.lock:
             self._ring.clear()
 
+    @reads
     def sample(self, n: int, fields: Fields = None, return_ids: bool = False) -> Any:
         """Draws items uniformly, with replacement.
 
@@ -218,6 +251,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
             count, chosen = ring.require_items(), ring.table.select(fields)
             return self._read(ring.randint(count, n), chosen, return_ids)
 
+    @reads
     def sample_sequences(
         self,
         n: int,
@@ -247,6 +281,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
             rows = draw_windows(ring.episodes(boundary), n, length, ring.randint)
             return self._read(rows, chosen, return_ids)
 
+    @reads
     def sample_around(self, n: int, offsets: Any, boundary: Fields = "auto") -> tuple[Any, Any]:
         """Draws anchors as `sample` does, and reads each field at its own offsets from them.
 
@@ -270,6 +305,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
             )
             return self._read_around(ring.episodes(boundary), ring.randint(count, n), checked)
 
+    @reads
     def get_around(self, ids: Any, offsets: Any, boundary: Fields = "auto") -> tuple[Any, Any]:
         """Like `sample_around`, for anchors of your choice, such as a `PrioritizedSampler`'s.
 
@@ -287,6 +323,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
             checked = Offsets(ring.table.require_schema(), offsets, rows.shape)
             return self._read_around(ring.episodes(boundary), rows, checked)
 
+    @on_owner
     def _fields_at(self, offsets: Any) -> tuple[Selection, dict[str, str]]:
         """The fields that `offsets` names, and by name each one's dtype and shape in words."""
         with self._store.lock:
@@ -318,24 +355,35 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
             is cleared before its end
         :raises ValueError: If there is no such field
         """
-        n, ring = whole_number("n", n, 1), self._ring
+        n = whole_number("n", n, 1)
+        fields = list(fields) if isinstance(fields, Iterator) else fields
+        rows, origin = self._shuffled_rows(fields)
+        starts = range(0, len(rows) - n + 1 if drop_last else len(rows), n)
+        return (self._minibatch(rows[at : at + n], origin, fields, return_ids) for at in starts)
+
+    @reads
+    def _shuffled_rows(self, fields: Fields) -> tuple[Refs, int]:
+        ring = self._ring
         with ring.lock:
-            chosen, origin = ring.table.select(fields) if ring.table.schema else None, ring.origin
-            rows = np.arange(len(self), dtype=np.int64)
+            if ring.table.schema:
+                ring.table.select(fields)  # A wrong name is reported before the first batch.
+            rows = np.arange(len(ring), dtype=np.int64)
             np.random.Generator(ring.random.common_generator()).shuffle(rows)
+            return rows, ring.origin
 
-        def read(start: int) -> Any:
-            with ring.lock:
-                if chosen is None or ring.origin != origin:
-                    raise RuntimeError("the buffer was cleared during minibatches()")
-                return self._read(rows[start : start + n], chosen, return_ids)
-
-        return (read(at) for at in range(0, len(rows) - n + 1 if drop_last else len(rows), n))
+    @reads
+    def _minibatch(self, rows: Refs, origin: int, fields: Fields, return_ids: bool) -> Any:
+        ring = self._ring
+        with ring.lock:
+            if ring.origin != origin:
+                raise RuntimeError("the buffer was cleared during minibatches()")
+            return self._read(rows, ring.table.select(fields), return_ids)
 
     def _read(self, rows: Refs, chosen: Selection, return_ids: bool) -> Any:
         batch = self._ring.table.read(rows, chosen)
         return (batch, torch.from_numpy(self._ring.ids_of(rows))) if return_ids else batch
 
+    @reads
     def get(self, ids: Any, fields: Fields = None) -> Any:
         """Reads items by id.
 
@@ -351,6 +399,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
             rows = ring.rows_of(stored_ids(ids, ring.ids))
             return ring.table.read(rows, ring.table.select(fields))
 
+    @on_owner
     def update(self, ids: Any, values: Any, *, stored_units: bool = False) -> None:
         """Replaces some fields of stored items: all that is given, or if it is refused, nothing.
 
@@ -374,6 +423,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
                 _refuse_normalized(ring.table, values)
             ring.update(ids, ring.table.require_schema().flatten_some(values, ids.shape))
 
+    @on_owner
     def __setitem__(self, index: Any, items: Any) -> None:
         """Replaces whole items by age. They keep their ids, their streams and their priorities.
 
@@ -398,6 +448,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
                 )
             ring.update(ids, values)
 
+    @reads
     def __getitem__(self, index: Any) -> Any:
         """Reads items by age, from 0 for the oldest.
 
@@ -417,10 +468,10 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         :param indices: The ages of the items
         :return: A list of the items
         """
-        ring = self._ring
-        with ring.lock:
-            rows, chosen = ring.rows_of(ids_by_age(indices, ring.ids)), ring.table.select(None)
-            tensors = ring.table.tensors(rows, chosen)
+        batch = TensorBuffer.__getitem__(self, indices)
+        chosen = self._ring.table.select(None)  # A handle's table has the owner's fields too.
+        tensors: list[Any] = [None] * len(chosen.columns)
+        collect(chosen.tree, batch, tensors, True)
         return list(map(chosen.nest, zip(*tensors, strict=True)))
 
     def seed(self, seed: int | None = None) -> None:
@@ -434,6 +485,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         with self._ring.lock:
             self._ring.random = RandomSource(seed)
 
+    @on_owner
     def stats(self) -> Stats:
         """Measures the buffer.
 
@@ -442,6 +494,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         with self._ring.lock:
             return self._ring.stats()
 
+    @on_owner
     def mean_std(self, field: str) -> tuple[torch.Tensor, torch.Tensor]:
         """Averages a field over the stored items, before any normalising.
 
@@ -456,6 +509,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
             c = schema.column_of(field)
             return mean_std(schema.leaves[c], table.columns[c], count)
 
+    @on_owner
     def normalize(self, field: str, mean: Any, std: Any = 1.0) -> None:
         """From now on delivers `(value - mean) / std` for a field and its `next_` partner.
 
@@ -470,6 +524,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         with self._ring.lock:
             self._ring.table.normalize(field, mean, std)
 
+    @on_owner
     def converted(
         self,
         capacity: int | None = None,
@@ -587,6 +642,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         buffer.end_episodes()
         return buffer
 
+    @on_owner
     def save(self, path: FilePath) -> None:
         """Writes the buffer to a file, still compressed.
 
@@ -627,6 +683,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
             send_by_path(cls)
         return loaded_buffer(cls, *Ring.load(path, device, seed, mmap, verify))
 
+    @on_owner
     def state_dict(self) -> dict[str, torch.Tensor]:
         """Copies all that `save` writes, for a checkpoint that `torch.save` writes.
 
@@ -635,6 +692,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         """
         return as_state_dict(self._capture())
 
+    @on_owner
     def load_state_dict(self, state: Mapping[str, torch.Tensor]) -> None:
         """Becomes the buffer that `load` would give, except that its device and options stay.
 
@@ -660,13 +718,22 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         self._attach(ring)
 
     def __getstate__(self) -> dict[str, Any]:
+        own: dict[str, Any] = {"device": str(self.device), "attributes": own_attributes(self)}
+        if link := self._link.for_pickle():
+            own["link"] = link
+        return own if link and link.is_shared else self._ring_state() | own
+
+    @on_owner
+    def _ring_state(self) -> dict[str, Any]:
         with self._ring.lock:
-            own = {"device": str(self._ring.table.device), "attributes": own_attributes(self)}
-            state = self._ring.capture() | own
+            state = self._ring.capture()
         return snapshot.in_memory(state)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._attach(Ring.from_state(state, state["device"]))
+        link = state.get("link") or Unshared()
+        link.attach(self)
+        if not link.is_shared:
+            self._attach(Ring.from_state(state, state["device"]))
         for name, value in state["attributes"].items():
             attributes.assign(self, name, value)
 

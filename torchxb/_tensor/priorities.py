@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from torchxb._sampling.episodes import Episodes
 from torchxb._sampling.masses import Masses, exponent
 from torchxb._sampling.sequences import no_window_fits
 from torchxb._sampling.window_masses import WindowMasses
+from torchxb._sharing.links import Link, on_owner, reads
 from torchxb._table.fields import Fields
 from torchxb._tensor.buffer import TensorBuffer, as_state_dict, loaded_buffer, ring_of
 from torchxb._tensor.ring import Ring
@@ -54,6 +56,11 @@ class PrioritizedSampler:
             raise TypeError(f"PrioritizedSampler takes a TensorBuffer, not {type(buffer).__name__}")
         self._buffer = buffer
         self._start_afresh(alpha)
+        self._key = self._link.register(self, partial(PrioritizedSampler, alpha=alpha))
+
+    @property
+    def _link(self) -> Link:
+        return self._buffer._link
 
     def _start_afresh(self, alpha: float) -> None:
         ring = self._ring = ring_of(self._buffer)
@@ -66,6 +73,7 @@ class PrioritizedSampler:
         return self._buffer
 
     @property
+    @on_owner
     def alpha(self) -> float:
         """The power to which the priorities are raised."""
         return self._masses.alpha
@@ -73,6 +81,7 @@ class PrioritizedSampler:
     def __repr__(self) -> str:
         return f"PrioritizedSampler({self._buffer!r}, alpha={self.alpha})"
 
+    @reads
     def sample(
         self, n: int, beta: float = 0.4, fields: Fields = None
     ) -> tuple[Any, torch.Tensor, torch.Tensor]:
@@ -98,6 +107,7 @@ class PrioritizedSampler:
             batch, (on_device,) = ring.table.gather(rows, chosen, [weights])
             return batch, self._masses.ids_of(rows), on_device
 
+    @reads
     def sample_sequences(
         self,
         n: int,
@@ -145,6 +155,7 @@ class PrioritizedSampler:
             raise no_window_fits(episodes, length)
         return windows
 
+    @on_owner
     def update(self, ids: Any, priorities: Any) -> None:
         """Sets the priority of each id, or raises and changes nothing.
 
@@ -162,6 +173,7 @@ class PrioritizedSampler:
             for windows in self._windows.values():
                 windows.copy_masses(rows)
 
+    @on_owner
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the buffer with its priorities. `TensorBuffer.load` also reads the file.
 
@@ -206,6 +218,7 @@ class PrioritizedSampler:
         sampler.__setstate__({"buffer": buffer, "priorities": extras["priorities"]})
         return sampler
 
+    @on_owner
     def state_dict(self) -> dict[str, torch.Tensor]:
         """Copies the buffer with its priorities, as `TensorBuffer.state_dict` does.
 
@@ -213,6 +226,7 @@ class PrioritizedSampler:
         """
         return as_state_dict(self._capture())
 
+    @on_owner
     def load_state_dict(self, state: Mapping[str, torch.Tensor]) -> None:
         """Restores the buffer, as `TensorBuffer.load_state_dict` does, and the priorities.
 
@@ -229,10 +243,14 @@ class PrioritizedSampler:
             return self._buffer._capture(priorities=self._state())
 
     def __getstate__(self) -> dict[str, Any]:
-        with ring_of(self._buffer).lock:
-            return {"buffer": self._buffer, "priorities": self._state()}
+        if self._link.is_shared and self._link.for_pickle():  # The priorities stay with the owner.
+            return {"_buffer": self._buffer, "_key": self._key}
+        return {"buffer": self._buffer, "priorities": self._state()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_key" in state:
+            vars(self).update(state)
+            return
         buffer, saved = state["buffer"], state["priorities"]
         if not hasattr(buffer, "ids"):
             # The buffer has this sampler as an attribute, so pickle restores the buffer last.
@@ -249,9 +267,11 @@ class PrioritizedSampler:
         self.__setstate__(vars(self).pop("_waiting"))
         return object.__getattribute__(self, name)
 
+    @on_owner
     def _state(self) -> dict[str, Any]:
-        self._catch_up()
-        return self._masses.state()
+        with ring_of(self._buffer).lock:
+            self._catch_up()
+            return self._masses.state()
 
     def _catch_up(self) -> None:
         """Follows what has been added to the buffer, or cleared from it, since the last call."""
