@@ -42,8 +42,9 @@ def assert_same_samples(given, wanted):
             {"num_workers": 1, "multiprocessing_context": "spawn"}, marks=pytest.mark.slow
         ),
         {"collate_fn": lambda samples: default_collate(list(samples))},
+        {"collate_fn": lambda samples: default_collate([samples[0], *samples[1:]])},
     ],
-    ids=["default", "fork", "spawn", "own collation"],
+    ids=["default", "fork", "spawn", "listed", "indexed"],
 )
 def test_a_loader_s_batches_are_those_of_the_samples_one_by_one(options):
     windows, batches = Windows(buffers(), OFFSETS), [[14, 0, 8, 3, 3, 9], [2, 7], [10]]

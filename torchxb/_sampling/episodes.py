@@ -57,8 +57,8 @@ class EpisodeIndex:
     def within(self, boundary: Fields, order: Order) -> "Episodes":
         """Checks a `boundary=` argument, and returns the episodes that it gives."""
         rule = self.flags.rule(boundary, self.has_declared_ends)
-        if self._marks or (rule and rule.has_breaks):
-            self.marks(order.stored)
+        if self._marks:
+            self._marks.follow(order.stored)
         if self._changed:
             self._mend(order)
         if self.interruptions:
@@ -177,9 +177,8 @@ class Episodes:
 
     def are_whole(self, windows: Refs) -> NDArray[np.bool_]:
         """Whether each window, of consecutive rows of a stream, lies within one episode."""
-        return ~np.asarray(
-            self.index.is_end(self.rule, windows[:, :-1], windows[:, 1:]).any(axis=1)
-        )
+        is_end = self.index.is_end(self.rule, windows[:, :-1].copy(), windows[:, 1:])
+        return ~np.asarray(is_end.any(axis=1))
 
     def steps(self) -> Steps:
         return self.index.steps(self.rule, self.order)

@@ -44,7 +44,7 @@ def _verdict(mark: int, has_breaks: bool) -> int:
 
 
 # By mark: the verdict of a rule without breaks and of one with them, and the item's vote.
-_VERDICTS = [np.array([_verdict(m, has) for m in range(128)], np.uint8) for has in (False, True)]
+_VERDICTS = [bytes(_verdict(m, has) for m in range(256)) for has in (False, True)]
 _VOTES = np.array([0 if not m & _VOTED else -1 if m & _BREAK else 1 for m in range(128)], np.int8)
 
 
@@ -83,13 +83,16 @@ class Marks:
         self, rule: Rule, flags: Flags, rows: Refs, following: Refs, is_flagged: NDArray[np.bool_]
     ) -> NDArray[np.bool_]:
         """Whether an episode ends between each row and its successor, given which are flagged."""
-        verdicts = _VERDICTS[rule.has_breaks].take(self._bytes.take(rows))
+        # For a few thousand bytes, `translate` and `in` are several times as quick as NumPy.
+        found = bytearray(self._bytes.take(rows).data).translate(_VERDICTS[rule.has_breaks])
+        verdicts = np.frombuffer(found, np.uint8).reshape(rows.shape)
         verdicts[is_flagged] = _ENDS
-        if verdicts.max(initial=0) == _UNKNOWN:
-            is_unknown = (verdicts == _UNKNOWN) & (rows != following)
-            self._compare(flags, rows[is_unknown], following[is_unknown])
-            verdicts[is_unknown] = _VERDICTS[rule.has_breaks].take(self._bytes[rows[is_unknown]])
-        return verdicts.astype(np.bool_)
+        if _UNKNOWN in found:
+            is_unknown = verdicts == _UNKNOWN
+            at = is_unknown & (rows != following)
+            self._compare(flags, rows[at], following[at])
+            verdicts[is_unknown] = self.has(rows[is_unknown], _BREAK)
+        return verdicts.view(np.bool_)
 
     def vote(self, flags: Flags, rows: Refs, following: Refs) -> None:
         """Casts or changes the votes of these distinct rows."""

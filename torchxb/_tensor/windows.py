@@ -9,7 +9,7 @@ whole batch.
 """
 
 import operator
-from collections.abc import Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 from functools import cached_property
 from typing import Any
 
@@ -19,7 +19,7 @@ from torch.utils.data import Dataset
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
 from torchxb._core.values import as_array
-from torchxb._sampling.ids import as_ids, ids_by_age
+from torchxb._sampling.ids import as_ids
 from torchxb._table.containers import collect
 from torchxb._table.fields import Fields, Selection
 from torchxb._tensor.buffer import TensorBuffer
@@ -89,7 +89,7 @@ class Windows(Dataset[tuple[Any, Any]]):
         return f"Windows({len(self):,} items of {len(self._buffers)} buffer(s))"
 
     def __getitem__(self, index: int) -> tuple[Any, Any]:
-        at = ids_by_age(operator.index(index), range(len(self)))
+        at = operator.index(index)
         return self._read(self._numbers[at], self._ids[at])
 
     def __getitems__(self, indices: Sequence[int]) -> Sequence[tuple[Any, Any]]:
@@ -98,7 +98,7 @@ class Windows(Dataset[tuple[Any, Any]]):
         :param indices: The numbers of the samples
         :return: The samples, in a sequence that the default collation takes whole
         """
-        at = ids_by_age(indices, range(len(self)))
+        at = np.asarray(indices)
         if not len(at):
             return []
         numbers, ids = self._numbers[at], self._ids[at]
@@ -135,46 +135,52 @@ class Windows(Dataset[tuple[Any, Any]]):
                     )
 
 
-class _Sample(tuple[Any, Any]):
-    """A pair whose type selects `_collate`."""
-
-
-class _Samples(Sequence[tuple[Any, Any]]):
+class _Samples(Sequence[Any]):
     """The samples of a batch. See Note [Batches that are already collated]."""
 
     def __init__(self, chosen: Selection, batch: Any, is_pad: Any, count: int) -> None:
-        self.whole, self.reads = [batch, is_pad], 0
-        self._chosen, self._count = chosen, count
-        self._cut: dict[int, _Sample] = {}  # These are kept, since a caller may change them.
+        self.whole, self._chosen, self._count = [batch, is_pad], chosen, count
+
+    @cached_property
+    def cut(self) -> list[tuple[Any, Any]]:
+        """The samples one by one. They are kept, since a collation may change them."""
+        columns = (_values(self._chosen, tree) for tree in self.whole)
+        items, masks = (map(self._chosen.nest, zip(*values, strict=True)) for values in columns)
+        return list(zip(items, masks, strict=True))
 
     def __len__(self) -> int:
         return self._count
 
+    def __iter__(self) -> Iterator[tuple[Any, Any]]:
+        return iter(self.cut)
+
     def __getitem__(self, index: Any) -> Any:
-        at = range(self._count)[index]
-        if isinstance(at, range):
-            return [self[each] for each in at]
-        self.reads += 1
-        if at not in self._cut:
-            nest, trees = self._chosen.nest, self._flat
-            self._cut[at] = _Sample(nest([value[at] for value in values]) for values in trees)
-        return self._cut[at]
+        return _FirstSample(self) if index == 0 and "cut" not in vars(self) else self.cut[index]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return list, (list(self),)
+        return list, (self.cut,)
 
-    @cached_property
-    def _flat(self) -> list[list[Any]]:
-        return [_values(self._chosen, tree) for tree in self.whole]
+
+class _FirstSample(Sequence[Any]):
+    """The pair whose type selects `_collate`. Looking at its type cuts nothing."""
+
+    def __init__(self, samples: _Samples) -> None:
+        self._samples = samples
+
+    def __len__(self) -> int:
+        return 2
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._samples.cut[0][index]
 
 
 def _collate(samples: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
-    if type(samples) is _Samples and samples.reads == 1:  # Only torch has looked, at the first.
+    if type(samples) is _Samples and "cut" not in vars(samples):
         return samples.whole
     return collate([tuple(sample) for sample in samples], collate_fn_map=collate_fn_map)
 
 
-default_collate_fn_map[_Sample] = _collate
+default_collate_fn_map[_FirstSample] = _collate
 
 
 def _values(chosen: Selection, batch: Any) -> list[Any]:
