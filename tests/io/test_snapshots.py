@@ -126,6 +126,19 @@ def test_a_tensor_buffer_goes_on_while_it_is_saved(is_prioritized, count, meanwh
     assert buffer.ids.stop == count + 2701
 
 
+def test_a_buffer_grows_and_is_updated_while_it_is_saved(meanwhile, path):
+    def work():
+        buffer.extend(noise(3000, 1))
+        buffer.update(range(1500), noise(1500, 2))
+
+    buffer = TensorBuffer(None)
+    buffer.extend(pick(noise(1500), slice(1000)))
+    buffer.extend(pick(noise(1500), slice(1000, None)))
+    meanwhile(work)
+    buffer.save(path)
+    assert_same_items(TensorBuffer.load(path)[:], noise(1500))
+
+
 @pytest.mark.parametrize("cls", [sb3.ReplayBuffer, sb3.PrioritizedReplayBuffer])
 def test_a_replay_buffer_goes_on_while_it_is_saved(cls, meanwhile, path):
     buffer = cls.from_sb3(filled(frames(41, 32, 32), rows=30))

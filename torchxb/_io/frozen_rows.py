@@ -75,9 +75,10 @@ class _Keeper:
         self.frozen: set[weakref.ref[FrozenRows]] = set()
 
     def __call__(self, columns: list[Any], at: Any) -> None:
-        written = set(map(id, columns))
+        # By address, since a buffer that grows writes through longer views of the same memory.
+        written = {column.ctypes.data for column in columns if isinstance(column, np.ndarray)}
         for reference in self.frozen.copy():
-            if (frozen := reference()) is not None and id(frozen.column) in written:
+            if (frozen := reference()) is not None and frozen.column.ctypes.data in written:
                 frozen.keep(at)
         if not self.frozen:
             self._guard.before_write = tuple(h for h in self._guard.before_write if h is not self)
