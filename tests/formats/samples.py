@@ -9,7 +9,9 @@ neither do the contents of these buffers.
 import pickle
 import shutil
 import sys
+from collections import Counter, OrderedDict, defaultdict, deque
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -119,6 +121,63 @@ def picture_buffer():
     return buffer
 
 
+def wide_numbers():
+    """A field for each filter that version 3 added, and an item that its table cannot hold."""
+    time, channel, row, column = np.ogrid[:12, :3, :24, :24]
+    levels = (row * 5 + column // 3 * 7 + channel * 40 + (row == time) * 9) % 200
+    colour = (levels / 255 * (channel + 1)).astype(np.float32)
+    colour[-1] += np.arange(24 * 24).reshape(24, 24) / 1024
+    depth = 1000 + 301 * row + (17 + time) * column + row * column
+    tokens = np.where(np.arange(300) < 200, (np.arange(12 * 300).reshape(12, -1) * 7919) % 50021, 0)
+    return {"colour": colour, "depth": depth[:, 0].astype(np.int32), "tokens": tokens}
+
+
+def filtered():
+    buffer, numbers = torchxb.TensorBuffer(12), wide_numbers()
+    for part in slice(-1), slice(-1, None):
+        buffer.extend({name: values[part] for name, values in numbers.items()})
+    return buffer
+
+
+class Pose(NamedTuple):
+    place: np.ndarray
+    speed: float
+
+
+def containers():
+    """Has what version 3 added to a schema: containers, text, and a field that may widen."""
+    buffer = torchxb.TensorBuffer(4)
+    for step, task in enumerate(["drop", "lift", None, "lift", "sm\u00f8r"]):
+        agents = {0: (np.full(2, step / 2), step), 7: Pose(np.full(3, step / 4), 1.5)}
+        buffer.add({"agents": agents, "task": task, "reward": step, "info": {}})
+    return buffer
+
+
+def episodes():
+    """Has no capacity, a recorded end after item 2, and a break after item 4 that was rewritten."""
+    buffer, obs = torchxb.TensorBuffer(None, seed=0), np.array([0.0, 1, 2, 3, 4, 9, 10, 11])
+    for part in slice(3), slice(3, None):
+        buffer.extend({"obs": obs[part], "next_obs": obs[part] + 1})
+        buffer.end_episodes()
+    buffer.update([4], {"next_obs": np.array([9.0])})
+    buffer.metadata = {"env": "Counting-v0", "seeds": [1, 2]}
+    return buffer
+
+
+class WithHistory(torchxb.TensorBuffer):
+    """A subclass with each type of attribute that version 3 added."""
+
+
+def with_history():
+    buffer = WithHistory(2)
+    buffer.add(1.0)
+    buffer.recent = deque([0.5, np.float32(2)], maxlen=3)
+    buffer.seen = [{b"a"}, frozenset([1j])]
+    buffer.seen += [OrderedDict(a=1), Counter("aab"), defaultdict(list, a=[])]
+    buffer.long = [*range(2000), np.arange(3, dtype=np.int16)]
+    return buffer
+
+
 def sampler():
     sampler = torchxb.PrioritizedSampler(tensor_buffer(), alpha=1)
     sampler.update([2, 3, 7], [0.0, 4.0, 0.5])
@@ -154,7 +213,12 @@ MAKERS = {
     "prioritized": prioritized,
     "compat": lambda: replay(compat.CompressedReplayBuffer, output_dtype="float"),
     "rollout": rollout,  # has no `save`
+    "pictures": picture_buffer,
+    "filtered": filtered,
+    "containers": containers,
+    "episodes": episodes,
 }
+FIRST_VERSIONS = {"prioritized": 2, "pictures": 2, "filtered": 3, "containers": 3, "episodes": 3}
 
 
 def write_folder(folder):
@@ -170,8 +234,7 @@ def write_folder(folder):
             buffer.save(folder / f"{name}.zip")
     replay(WithCosts).save(folder / "subclass.zip")
     named_streams().save(folder / "streams.zip")
-    picture_buffer().save(folder / "pictures.zip")
-    (folder / "pictures.pkl").write_bytes(pickle.dumps(picture_buffer()))
+    with_history().save(folder / "history.zip")
     with local_ray():
         from torchxb.ray import ShardedBuffer
 
@@ -182,4 +245,6 @@ def write_folder(folder):
 
 
 if __name__ == "__main__":
-    write_folder(HERE / str(FORMAT_VERSION))
+    import samples  # Files name the modules of classes, and tests know this one by that name.
+
+    samples.write_folder(HERE / str(FORMAT_VERSION))

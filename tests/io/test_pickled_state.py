@@ -1,7 +1,7 @@
 """Pickles are small, plain and independent of their buffer, and damaged ones are refused."""
 
 import copy
-import http
+import enum
 import io
 import pickle
 from contextlib import suppress
@@ -189,7 +189,11 @@ def test_a_changed_byte_in_a_page_is_refused_or_decodes_safely(codec, backend):
     assert refusals > 5
 
 
-@pytest.mark.parametrize("key", [np.str_("camera"), http.HTTPMethod.GET, 7])
+class Key(str, enum.Enum):
+    CAMERA = "camera"
+
+
+@pytest.mark.parametrize("key", [np.str_("camera"), Key.CAMERA, 7])
 def test_a_dict_key_need_not_be_a_plain_string(key):
     space = spaces.Dict({key: spaces.Box(0, 255, (300,), np.uint8)})
     buffer = ReplayBuffer(3, space, ACTIONS)
