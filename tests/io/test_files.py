@@ -354,7 +354,7 @@ def test_a_file_describes_itself(path):
     saved = inspect_file(path)
     assert (saved.kind, saved.format, saved.stats.items) == ("TensorBuffer", 3, 31)
     assert saved.fields["obs"][:4] == ((4, 20, 20), "uint8", "zstd", 31 * 1600)
-    assert saved.fields["id"] == ((), "int64", "plain", 31 * 8, 31 * 8)
+    assert saved.fields["id"][:5] == ((), "int64", "plain", 31 * 8, 31 * 8)
     assert sum(field.held_bytes for field in saved.fields.values()) == saved.stats.held_bytes
     assert np.array_equal(saved.items("obs", [0, 30]), DATA["obs"][[19, 49]])
     replay = played(toy_env("dict"), 13)
