@@ -142,6 +142,7 @@ class Machine(TorchFunctionMode):
 
     @contextmanager
     def _selected(self, device):
+        device = torch.device("cuda", device) if isinstance(device, int) else device
         before, self.current = self.current, self._resolved(device).index
         try:
             yield

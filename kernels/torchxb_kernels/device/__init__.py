@@ -4,7 +4,6 @@ They only queue work, on the device's current stream, and never wait for it.
 """
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, Protocol, TypeAlias
 
 import torch
@@ -38,16 +37,7 @@ class DeviceKernels(Protocol):
         """Raises AbsentError for the wrong device. It compiles nothing before the first launch."""
 
 
-def selected(device: torch.device) -> AbstractContextManager[object]:
-    """Triton, nvCOMP and pinning all act on the current GPU, whichever their tensors are on."""
-    is_other = device.type == "cuda" and device.index != torch.cuda.current_device()
-    return torch.cuda.device(device) if is_other else _NO_CHANGE
-
-
 def rows_of(section: Section, plan: Tensor, fields: tuple[str, ...]) -> Tensor:
     """A section's jobs, as a row of int64 for each."""
     end = section.start + 8 * len(fields) * section.jobs
     return plan[section.start : end].view(torch.int64).view(section.jobs, len(fields))
-
-
-_NO_CHANGE = nullcontext()

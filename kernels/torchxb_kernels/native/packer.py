@@ -1,5 +1,7 @@
 """Hands page tables to the C packer: see Note [Plans] and Note [Gathered pages]."""
 
+from functools import partial
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -9,6 +11,9 @@ from torchxb_kernels.native.decoder import _describe
 from torchxb_kernels.page_table import PageTable
 from torchxb_kernels.plan import Plan, Section, Source, as_bytes
 from torchxb_kernels.selection import Index, Selectable
+
+# These make named tuples without running Python, which every sample would notice.
+_as_plan, _as_section = partial(tuple.__new__, Plan), partial(tuple.__new__, Section)
 
 
 def gather(
@@ -33,5 +38,6 @@ def plan(
     if made is None:  # the C takes only usual arrays, so NumPy selects, and it plans their bytes
         arrays: list[Selectable] = list(as_bytes(columns, index, sources))
         return plan(arrays, None, sources, outs, kinds, origin, page, start)
-    *sizes, sections, unknown_kinds = made
-    return Plan._make([*sizes, list(map(Section._make, sections)), unknown_kinds])
+    made_plan = _as_plan(made)
+    made_plan.sections[:] = map(_as_section, made_plan.sections)
+    return made_plan

@@ -10,7 +10,7 @@ Everywhere else copies block. On MPS both pinning and `non_blocking` have corrup
 
 from collections import deque
 from collections.abc import Callable, Iterable
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import numpy as np
 import torch
@@ -83,7 +83,7 @@ class Link:
         self._landing_bytes = 0
         self._pinner = pinner
         self._is_queued = device.type == "cuda"
-        self._index = device.index
+        self.gpu = device.index if self._is_queued else None
         self._ring: deque[Staging] = deque()  # the least recently sent first
         # Not a `torch.Stream`, whose events make a context on GPU 0 when they are destroyed.
         self._stream: torch.cuda.Stream | None = None
@@ -98,7 +98,7 @@ class Link:
         if self._is_queued:
             refuse_graph_capture()
             # Triton asks for the handle in the same way. A `Stream` takes microseconds to make.
-            handle = torch._C._cuda_getCurrentRawStream(self._index)
+            handle = torch._C._cuda_getCurrentRawStream(self.gpu)
             if handle != self._stream_handle:
                 self._follow_stream([self.landing, *resident()])
                 self._stream_handle = handle
@@ -120,6 +120,7 @@ class Link:
             stream.wait_stream(self._stream)
             for tensor in in_use:
                 tensor.record_stream(stream)
+            self._pinner.recorded = [ref(tensor) for tensor in in_use]
         self._stream = stream
 
     def has_room(self, size: int) -> bool:

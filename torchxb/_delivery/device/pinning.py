@@ -27,7 +27,6 @@ import torch
 from numpy.typing import NDArray
 
 from torchxb._core.errors import warn_once
-from torchxb_kernels.device import selected
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
@@ -55,6 +54,8 @@ class Pinner:
         self.device = device
         self.last_fence: list[Fence | None] = [None]  # in a list, which the finalizer shares
         self.pinned_bytes = 0
+        # Device tensors after `record_stream`. To free one calls CUDA, which a forked child cannot.
+        self.recorded: list[weakref.ref[torch.Tensor]] = []
         self._is_wanted = is_wanted
         self._loans: dict[int, _Loan] = {}  # by address
         self._returned: list[_Loan] = []  # those whose arrays have gone
@@ -72,7 +73,7 @@ class Pinner:
         if not self.pins or self.device is None:
             return np.empty(size, np.uint8)
         try:
-            with selected(self.device):
+            with torch.cuda.device(self.device):
                 memory = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
         except (AssertionError, RuntimeError) as error:  # the first from a build with no CUDA
             self._is_wanted = False
@@ -126,6 +127,7 @@ class Pinner:
         """Runs in a forked child, where waiting for a fence or freeing a loan would call CUDA."""
         if self._loans or self.last_fence[0] is not None:
             _inherited.extend([*self._loans.values(), *self._waiting, self.last_fence[0]])
+            _inherited.extend(tensor() for tensor in self.recorded)
             self._loans.clear()
             self._waiting.clear()
             self._returned, self.last_fence[0], self._is_wanted = [], None, False

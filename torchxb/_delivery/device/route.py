@@ -1,8 +1,10 @@
 """Plans a batch in one staging buffer, sends that, and has it decoded. See Note [Plans]."""
 
-import dataclasses
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache, partial
+from operator import attrgetter
 from typing import Any, Literal, TypeAlias
 from weakref import WeakKeyDictionary
 
@@ -20,7 +22,6 @@ from torchxb._delivery.device.link import Link, Staging
 from torchxb._delivery.device.mirror import Mirror, Update
 from torchxb._delivery.device.whole import Span, stage_whole, torch_dtype
 from torchxb._delivery.selecting import take
-from torchxb_kernels.device import selected
 from torchxb_kernels.format import KINDS, Kind
 from torchxb_kernels.interface import HostKernels
 from torchxb_kernels.page_table import PageTable
@@ -30,30 +31,27 @@ from torchxb_kernels.selection import Index
 _OUTPUT_ALIGNMENT = 512  # that of torch's own tensors on CUDA: see Note [Outputs are aligned]
 _RAW, _LIBRARY_KINDS = int(Kind.RAW), {kind for kind in Kind if not KINDS[kind].is_tiled}
 _ON_MPS: dict[Any, Any] = {np.float64: np.float32, np.complex128: np.complex64}
-
+_shape_and_dtype = attrgetter("shape", "dtype")
 
 # How a batch's frames reached the device. Note [Plans] has the first three. "pageable" is staged
 # with nothing pinned, on CUDA, and "decoded" frames were decoded by the host and went up whole.
 Way: TypeAlias = Literal["fetched", "staged", "resident", "pageable", "decoded"]
 
 
-@dataclasses.dataclass(slots=True)
+@dataclass
 class _Part:
     """Columns that share a plan."""
 
     columns: list[Any]
     rows: Index | None
     fields: dict[FieldReader, list[int]]  # each with the positions of its columns
-    tensors: list[Tensor]  # for each column
-    outs: list[int]  # where each column goes: an offset in `out`, or with no `out` an address
+    tensors: list[Tensor]  # the output of each column
+    outs: list[int]  # where each of those lies: an offset in `out`, or with no `out` an address
     out: Tensor | None
     # `Route._plan` sets the rest.
-    plan: Plan = dataclasses.field(init=False)
-    records: Tensor | None = dataclasses.field(
-        init=False
-    )  # a mirror's bytes, or None for the landing tensor
-    updates: list[tuple[Mirror, Update]] = dataclasses.field(init=False)
-    filters: list[StagedFilter] = dataclasses.field(init=False)
+    records: Tensor | None = None  # a mirror's bytes, or None for the landing tensor
+    updates: Sequence[tuple[Mirror, Update]] = ()
+    filters: Sequence[StagedFilter] = ()
 
 
 class Route:
@@ -68,7 +66,7 @@ class Route:
         self._link = link
         self._host, self._packer = host, packer_of(host.NAME)
         self._decoders = Decoders(backends)
-        self._template = lru_cache(maxsize=256)(partial(_template, link.device))
+        self._templates = lru_cache(maxsize=64)(partial(_templates, link.device))
         self._narrowed = _ON_MPS if link.device.type == "mps" else {}
         self._is_resident = is_resident or in_epochs
         self._will_grow = not in_epochs
@@ -81,18 +79,20 @@ class Route:
 
     def tensors(self, columns: list[Any], index: Index | None) -> list[Tensor]:
         """Each `column[index]` on the device. With no index, the columns are the batch."""
+        gpu = self._link.gpu
+        if gpu is not None and gpu != torch.cuda.current_device():
+            with torch.cuda.device(gpu):  # Triton and nvCOMP launch on the current GPU.
+                return self.tensors(columns, index)
         fields = by_field(columns)
-        with selected(self._link.device):
-            copier = self._decoders.copier if fields else None
-            if not (copier and copier.reaches_any_tensor):
-                batch = take(self._host, columns, index) if index else columns
-                return self._field_by_field(batch, fields)
-            rows, axes = (index[0].shape, len(index)) if index else ((), 0)
-            tensors = [
-                torch.empty_like(self._template(rows, c.shape[axes:], c.dtype)) for c in columns
-            ]
-            addresses = list(map(Tensor.data_ptr, tensors))
-            self._deliver([_Part(columns, index, fields, tensors, addresses, None)], [])
+        copier = self._decoders.copier if fields else None
+        if not (copier and copier.reaches_any_tensor):
+            batch = take(self._host, columns, index) if index else columns
+            return self._field_by_field(batch, fields)
+        rows, axes = (index[0].shape, len(index)) if index else ((), 0)
+        templates = self._templates(rows, axes, *map(_shape_and_dtype, columns))
+        tensors = list(map(torch.empty_like, templates))
+        addresses = list(map(Tensor.data_ptr, tensors))
+        self._deliver([_Part(columns, index, fields, tensors, addresses, None)], [])
         return tensors
 
     def _field_by_field(
@@ -126,32 +126,33 @@ class Route:
             needed = size = len(staging.bytes)
             staging.clear()
             spans = stage_whole(whole, staging, self._narrowed) if whole else []
+            plans = []
             for part in parts:
-                self._plan(part, staging)
-                needed = max(needed, part.plan.scratch_end)
+                plans.append(plan := self._plan(part, staging))
+                needed = max(needed, plan.scratch_end)
             if len(staging.bytes) == size and link.has_room(needed):
                 break
 
         self.bytes_sent = staging.used
-        if parts and (plan := parts[0].plan).fetched_bytes:  # Such a part is the only one.
+        if parts and plan.fetched_bytes:  # Only a batch of one part is fetched.
             link.send(staging, plan, self._decoders.fetch)
             self.bytes_sent += plan.fetched_bytes
             self.ways_taken.add("fetched")
         else:
             link.send(staging)
-        for part in parts:
-            if part.plan.staged_bytes:
+        for part, plan in zip(parts, plans, strict=True):
+            if plan.staged_bytes:
                 self.ways_taken.add("pageable" if link.is_pageable(staging) else "staged")
-            self._launch(part, link.landing)
+            self._launch(part, plan, link.landing)
         return spans
 
-    def _launch(self, part: _Part, landing: Tensor) -> None:
+    def _launch(self, part: _Part, plan: Plan, landing: Tensor) -> None:
         for mirror, update in part.updates:
             mirror.apply(update, landing)
             self.ways_taken.add("resident")
         records = landing if part.records is None else part.records
         out = landing if part.out is None else part.out
-        for section in part.plan.sections:
+        for section in plan.sections:
             decode = self._decoders.by_kind[section.kind].decode
             if section.kind in _LIBRARY_KINDS:  # from records to scratch
                 decode(section, landing, records, landing)
@@ -160,15 +161,15 @@ class Route:
         for staged in part.filters:
             staged.undo(landing)
 
-    def _plan(self, part: _Part, staging: Staging) -> None:
+    def _plan(self, part: _Part, staging: Staging) -> Plan:
         origin = self._link.landing.data_ptr() if part.out is None else 0
-        sources, part.updates, part.records = [], [], None
+        sources, part.updates = [], ()
         for reader, members in part.fields.items():
             table, places, is_resident = reader.table, None, False
             # Pages that came from another process are read only once, so they get no mirror.
             if self._is_resident and isinstance(reader, Field):
                 mirror, is_resident = self._mirror_of(table), True
-                part.updates.append((mirror, mirror.stage(reader, staging)))
+                part.updates = *part.updates, (mirror, mirror.stage(reader, staging))
                 places = mirror.places if part.out is not None else mirror.addresses()
                 # A field of nothing but zeros has no pages, and kernels take no empty tensors.
                 part.records = mirror.bytes if part.out is not None and table.pages else None
@@ -177,7 +178,8 @@ class Route:
             sources.append(Source(table, members, places, is_resident))
 
         columns, index, decoders = stored_arrays(part.columns), part.rows, self._decoders
-        part.filters = self._stage_filters(part, staging) if self._has_met_filters else []
+        if self._has_met_filters:
+            part.filters = self._stage_filters(part, staging)
         while True:
             plan = self._packer.plan(
                 columns,
@@ -195,8 +197,7 @@ class Route:
                 continue
             if not any(plan.unknown_kinds):
                 staging.extends_to(plan.end)
-                part.plan = plan
-                return
+                return plan
             if decoders.meet(plan.unknown_kinds):
                 continue
             # The host decodes what the device cannot, and the plan then reads that from staging.
@@ -263,11 +264,17 @@ def _side_by_side(sizes: list[int]) -> list[int]:
     return [*starts, starts[-1] + sizes[-1]]
 
 
-def _template(
-    device: torch.device, rows: tuple[int, ...], item: tuple[int, ...], dtype: np.dtype[Any]
-) -> Tensor:
-    """One element, spread over this shape. `empty_like` is twice as quick as `empty`."""
-    shape = rows + item
-    # With no more than one element, `empty_like` would keep the strides of 0.
-    stored = shape if math.prod(shape) < 2 else ()
-    return torch.empty(stored, dtype=torch_dtype(dtype), device=device).expand(shape)
+def _templates(
+    device: torch.device, rows: tuple[int, ...], axes: int, *columns: tuple[tuple[int, ...], Any]
+) -> list[Tensor]:
+    """One element spread over each output's shape, as `empty_like` is twice as quick as `empty`.
+
+    An output has the shape `rows` in place of the first `axes` of its column.
+    """
+    templates = []
+    for column_shape, dtype in columns:
+        shape = rows + column_shape[axes:]
+        # With no more than one element, `empty_like` would keep the strides of 0.
+        stored = shape if math.prod(shape) < 2 else ()
+        templates.append(torch.empty(stored, dtype=torch_dtype(dtype), device=device).expand(shape))
+    return templates

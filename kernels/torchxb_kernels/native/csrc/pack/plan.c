@@ -1,8 +1,10 @@
 /* Finds the distinct frames and records of a batch, and brings the records to the device.
  *
- * Each step is a loop over what the step before found. That one asked the cache for the bytes that
- * this one reads, so the cache misses of a whole batch overlap. */
+ * Each step is a loop over what the step before found. Most of its time would go to misses of the
+ * cache and the TLB, which overlap best if many prefetches are made in a row. */
 #include "pack/plan.h"
+
+enum { BURST = 128 }; /* prefetches in a row */
 
 /* One place in the output. */
 typedef struct {
@@ -13,6 +15,14 @@ typedef struct {
 static uint32_t node_count(const Planner *p) { return (uint32_t)(p->nodes.size / sizeof(Node)); }
 static uint32_t frame_count(const Planner *p) { return (uint32_t)(p->frames.size / sizeof(Frame)); }
 static Frame *frame_of(const Planner *p, uint32_t number) { return (Frame *)p->frames.bytes + (number - 1); }
+
+/* Asks the cache for the header of a stack or record, its links, and its first tile's header. */
+ALWAYS_INLINE void prefetch_start(const Field *field, uint64_t at) {
+    const uint8_t *start = locate(field, at, 1);
+    if (!start) return;
+    PREFETCH(start);
+    PREFETCH(start + 24);
+}
 
 static uint32_t fail(Planner *p, int status) {
     p->status = status;
@@ -30,18 +40,30 @@ ALWAYS_INLINE uint32_t new_node(Planner *p, Source *source, uint64_t at, size_t 
     return node->same_as = node_count(p);
 }
 
-ALWAYS_INLINE uint32_t node_at(Planner *p, Source *source, uint64_t at, size_t length) {
-    const uint8_t *header = locate(&source->field, at, RECORD_HEADER);
-    if (!header) return fail(p, TXB_CORRUPT);
-    uint64_t *known = entry_for(&p->nodes_by_address, (uintptr_t)header);
-    if (!known) return fail(p, TXB_NO_MEMORY);
-    const Node *node = *known ? node_of(p, (uint32_t)*known) : NULL;
-    if (!node || node->length != length || node->source != source) {
-        PREFETCH(header);
-        PREFETCH(header + 24); /* the link, and the first tile's header */
-        *known = new_node(p, source, at, length);
+/* The slot that has this record's node, or else the empty one where it belongs. */
+ALWAYS_INLINE uint32_t *slot_for(const Planner *p, const Source *source, uint64_t at, size_t length) {
+    for (size_t i = hash(at + (uintptr_t)source);; i++) {
+        uint32_t *slot = &p->slots[i & p->slot_mask];
+        const Node *node = *slot ? node_of(p, *slot) : NULL;
+        if (!node || (node->at == at && node->source == source && node->length == length)) return slot;
     }
-    return (uint32_t)*known;
+}
+
+/* Keeps the slots so empty, with this many nodes, that few searches take a second step. */
+static int make_slots(Planner *p, size_t nodes) {
+    size_t count = 64;
+    while (count < 4 * nodes) count *= 2;
+    free(p->slots);
+    p->slots = calloc(count, sizeof *p->slots), p->slot_mask = count - 1;
+    for (uint32_t n = 1; p->slots && n <= node_count(p); n++)
+        *slot_for(p, node_of(p, n)->source, node_of(p, n)->at, node_of(p, n)->length) = n;
+    return p->slots != NULL;
+}
+
+ALWAYS_INLINE uint32_t node_at(Planner *p, Source *source, uint64_t at, size_t length) {
+    if (2 * (size_t)node_count(p) >= p->slot_mask && !make_slots(p, 2 * (size_t)node_count(p))) return fail(p, TXB_NO_MEMORY);
+    uint32_t *slot = slot_for(p, source, at, length);
+    return *slot ? *slot : (*slot = new_node(p, source, at, length));
 }
 
 ALWAYS_INLINE void use_frame(Planner *p, uint32_t node, size_t length, int64_t chunk, int64_t stride, int64_t out) {
@@ -60,14 +82,15 @@ ALWAYS_INLINE void use_frame(Planner *p, uint32_t node, size_t length, int64_t c
 }
 
 void txb_plan_items(Planner *p, Source *source, const int64_t *refs, size_t count, int64_t out) {
-    enum { AHEAD = 16 };
     const Field *field = &source->field;
+    const size_t usual_nodes = 8 * smaller(count, 1024);
     Stack stack;
-    /* With a few records an item, this keeps the table so empty that few probes take a second step. */
-    if (!p->nodes_by_address.entries && !grow_map(&p->nodes_by_address, 24 * smaller(count, 1024))) p->status = TXB_NO_MEMORY;
-    for (size_t i = 0; i < smaller(count, AHEAD); i++) fetch(field, (uint64_t)refs[i], STACK_HEADER);
+    if (!p->slots && !(make_slots(p, usual_nodes) && reserve_list(&p->nodes, usual_nodes * sizeof(Node)) &&
+                       reserve_list(&p->frames, usual_nodes * sizeof(Frame))))
+        p->status = TXB_NO_MEMORY;
     for (size_t i = 0; i < count && !p->status; i++, out += (int64_t)field->item_bytes) {
-        if (i + AHEAD < count) fetch(field, (uint64_t)refs[i + AHEAD], STACK_HEADER);
+        for (size_t ahead = i; i % BURST == 0 && ahead < smaller(count, i + BURST); ahead++)
+            prefetch_start(field, (uint64_t)refs[ahead]);
         if (!read_stack(field, refs[i], &stack)) p->status = TXB_CORRUPT;
         p->has_filters |= is_filtered(&stack);
         int64_t chunk = (int64_t)(stack.frame_bytes / stack.chunks);
@@ -111,7 +134,9 @@ static uint32_t first_copy(Planner *p, uint32_t number) {
 /* Returns whether the device decodes every record. The list grows as the bases are found. */
 static int read_nodes(Planner *p) {
     int is_known = 1;
-    for (uint32_t n = 1; n <= node_count(p) && !p->status; n++) {
+    for (uint32_t n = 1, ahead = 1; n <= node_count(p) && !p->status; n++) {
+        for (uint32_t end = n == ahead ? (uint32_t)smaller(node_count(p) + 1, n + BURST) : 0; ahead < end; ahead++)
+            if (node_of(p, ahead)->source) prefetch_start(&node_of(p, ahead)->source->field, node_of(p, ahead)->at);
         Node *node = node_of(p, n);
         if (!node->source) continue;
         if (!read_record(&node->source->field, node->at, node->length, &node->record)) return (int)fail(p, TXB_CORRUPT);
@@ -193,6 +218,7 @@ static int chain_of(Planner *p, const Frame *frame, Node *chain[MAX_CHAIN]) {
 static void list_jobs(Planner *p) {
     enum { TILES_AHEAD = 3, FRAMES_A_TILE = 4 };
     Node *chain[MAX_CHAIN];
+    if (!reserve_list(&p->sections[KIND_KEY].jobs, frame_count(p) * sizeof(TileJob))) p->status = TXB_NO_MEMORY;
     for (uint32_t f = 1; f <= frame_count(p) && !p->status; f++) {
         /* Each tile's header says where the next one is, so a frame is visited once for each. */
         for (uint32_t tile = 1; tile <= TILES_AHEAD; tile++) {
@@ -226,6 +252,6 @@ int txb_plan_finish(Planner *p) {
     }
     p->fetches_start = write_list(p->page, &p->fetches);
     free(p->nodes.bytes), free(p->frames.bytes), free(p->uses.bytes), free(p->fetches.bytes);
-    free(p->nodes_by_address.entries), free(p->roots_by_digest.entries);
+    free(p->slots), free(p->roots_by_digest.entries);
     return p->status;
 }

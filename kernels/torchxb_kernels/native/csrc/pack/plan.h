@@ -67,7 +67,9 @@ typedef struct {
     unsigned kinds;
     int64_t origin;
     List nodes, frames, uses, fetches;
-    Map nodes_by_address, roots_by_digest;
+    uint32_t *slots; /* a hash table of the nodes' numbers */
+    size_t slot_mask;
+    Map roots_by_digest;
     Section sections[KIND_COUNT];
     uint64_t scratch_end, fetches_start, fetched_bytes, staged_bytes;
     int has_filters;

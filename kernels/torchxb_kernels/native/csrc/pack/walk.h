@@ -19,15 +19,17 @@ typedef struct {
     size_t size, capacity;
 } List;
 
+/* Makes the capacity at least this. Returns 0 if memory ran out. */
+static inline int reserve_list(List *list, size_t capacity) {
+    if (capacity <= list->capacity) return 1;
+    uint8_t *bytes = realloc(list->bytes, capacity);
+    if (bytes) list->bytes = bytes, list->capacity = capacity;
+    return bytes != NULL;
+}
+
 /* Returns room for a small element, or null if memory ran out. */
 ALWAYS_INLINE void *append_to(List *list, size_t size) {
-    if (list->size + size > list->capacity) {
-        size_t capacity = list->capacity ? 2 * list->capacity : 1 << 15;
-        uint8_t *bytes = realloc(list->bytes, capacity);
-        if (!bytes) return NULL;
-        list->bytes = bytes;
-        list->capacity = capacity;
-    }
+    if (UNLIKELY(list->size + size > list->capacity) && !reserve_list(list, 2 * list->capacity + (1 << 16))) return NULL;
     list->size += size;
     return list->bytes + (list->size - size);
 }
@@ -42,8 +44,10 @@ typedef struct {
     size_t mask, count;
 } Map;
 
+static inline size_t hash(uint64_t key) { return (size_t)(key * 0x9e3779b97f4a7c15 >> 32); }
+
 static inline Entry *probe(const Map *map, uint64_t key) {
-    size_t i = (size_t)(key * 0x9e3779b97f4a7c15 >> 32);
+    size_t i = hash(key);
     while (map->entries[i &= map->mask].key && map->entries[i].key != key) i++;
     return &map->entries[i];
 }
