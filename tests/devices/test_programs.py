@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import os
 
 import numpy as np
 import pytest
@@ -12,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import simulation
 import torchxb
 from oracle import assert_same_bits
+from processes import allow_forks, in_child
 from torchxb._delivery.device import choice, pinning
 from torchxb._delivery.download import on_host
 from torchxb._tensor.buffer import ring_of
@@ -114,20 +114,38 @@ def test_a_huge_batch_is_staged_in_pageable_memory(machine):
     assert machine.locked_bytes < 1 << 20
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@allow_forks
 @pytest.mark.parametrize("options", [{"pin_memory": False}, {"storage": "device"}], ids=str)
 def test_a_forked_child_reads_on_the_cpu_and_leaves_cuda_alone(machine, options):
+    def on_the_cpu():
+        buffer.device = "cpu"
+        buffer.extend(FRAMES[::-1])
+        return buffer[:].numpy()
+
     buffer = holding(**options)
     buffer.sample(2)
-    if (child := os.fork()) == 0:
-        code = 1
-        try:
-            buffer.device = "cpu"
-            buffer.extend(FRAMES[::-1])
-            code = int(not np.array_equal(buffer[:].numpy(), FRAMES[::-1]))
-        finally:
-            os._exit(code)
-    assert os.waitpid(child, 0)[1] == 0
+    assert_same_bits(in_child(on_the_cpu), FRAMES[::-1])
+
+
+@allow_forks
+def test_a_buffer_with_pinned_pages_can_be_shared(machine):
+    def read_and_add():
+        read, held = buffer[:].numpy(), len(machine.pinned)
+        buffer.extend(FRAMES[::-1])
+        gc.collect()
+        assert len(machine.pinned) == held == pinned, (
+            "the child freed pinned memory, or pinned more"
+        )
+        return read
+
+    buffer = holding().share()
+    buffer.sample(2)  # This is still in flight at the fork.
+    gc.collect()  # what the self-checks pinned
+    pinned = len(machine.pinned)
+    assert_same_bits(in_child(read_and_add), FRAMES)
+    machine.count_afresh()
+    assert_same_bits(buffer[:].cpu().numpy(), FRAMES[::-1])
+    assert machine.fetches == 1
 
 
 @pytest.mark.parametrize(("cuda", "soname"), [("11.8", "11.0"), ("12.4", "12"), ("13.0", "13")])

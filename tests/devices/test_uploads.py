@@ -247,7 +247,9 @@ def test_ctrl_c_between_a_launch_and_its_event_leaves_staging_guarded(machine, m
 def test_all_fields_share_one_launch_and_few_torch_calls(machine):
     frames = sprite_stacks(9)
     items = {"obs": frames[:-1], "next_obs": frames[1:], "depth": frames[1:, 0].astype(np.float32)}
-    buffer = tensor_buffer(items | {"action": np.arange(8), "reward": np.ones(8, np.float32)})
+    buffer = tensor_buffer(
+        items | {"action": np.arange(8), "reward": np.ones(8, np.float32)}, codec="rle"
+    )
     counted(machine, buffer.sample, 4)
     assert (len(machine.uploads), machine.triton_launches) == (1, 1)
     # An output for each column. Reading a tensor's address is not an operation.
