@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import DataLoader
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -34,6 +35,7 @@ def test_every_way_to_read_gives_text():
     assert windows["task"] == [[TASKS[n] for n in window] for window in windows["n"]]
     batch, is_pad = buffer.get_around([0], {"task": [-1, 2]}, "done")
     assert (batch["task"], is_pad["task"].tolist()) == ([["lift", None]], [[True, False]])
+    assert next(iter(DataLoader(buffer, batch_size=2)))["task"] == TASKS[:2]
 
 
 def test_every_copy_keeps_it(tmp_path):

@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 import torch
-from torchrl.data import LazyTensorStorage, SliceSampler
+from torchrl.data import LazyTensorStorage, ReplayBuffer, SliceSampler
 from torchrl.envs import CatFrames, GymWrapper, SerialEnv, TransformedEnv
 
 from torchxb.torchrl import CompressedStorage
@@ -13,6 +13,7 @@ from trajectories import Pair
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore", DeprecationWarning)  # TorchRL warns of its own classes.
+    import torchrl.collectors
     from torchrl.collectors import Collector
 
 
@@ -56,3 +57,26 @@ def test_the_example_ends_in_the_same_weights():
         assert torch.equal(weights, theirs.get_parameter(name))
         assert not torch.equal(weights, untrained.get_parameter(name))
     assert storage.stats().ratio > 30
+
+
+def one_sprite_env():
+    env = GymWrapper(SpriteEnv(image_space(1, 32, 32), longest=60))
+    return TransformedEnv(env, CatFrames(4, dim=-3, in_keys=env.observation_keys))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["MultiSyncCollector", "MultiAsyncCollector"])
+def test_a_multi_process_collector_fills_the_storage(kind):
+    buffer = ReplayBuffer(storage=CompressedStorage(1000, codec="none"))
+    make = getattr(torchrl.collectors, kind)
+    collector = make([one_sprite_env] * 2, frames_per_batch=20, total_frames=200, replay_buffer=buffer)
+    for _ in collector:
+        buffer.sample(4)
+    collector.shutdown()
+    assert len(buffer) == buffer.write_count >= 200
+    steps, (key,) = buffer[:].clone(), one_sprite_env().observation_keys
+    assert steps[key].flatten(1).any(1).all()
+    assert torch.equal(steps[key][:, 1:], steps["next", key][:, :-1])
+    (field,) = {c._field for c in buffer.storage._contents.table.columns if c.ndim == 4}
+    assert (field.bytes_encoded - field.pages.page_bytes) / len(buffer) < 1.6 * 32 * 32

@@ -3,7 +3,6 @@
 import math
 import reprlib
 from collections import deque
-from collections.abc import Sequence
 from numbers import Number
 from typing import Any, NamedTuple
 
@@ -36,6 +35,7 @@ class Leaf(NamedTuple):
     dtype: torch.dtype
     # Python's 0 does not say that later values will be whole too, as an integer array does. So
     # such a field becomes float64, as if it had begun with 0.0, when it first gets a fraction.
+    # A compressed field never does, since it could not be encoded again within one write.
     may_widen: bool = False
     is_text: bool = False  # Its values are strings or None, and its column has codes for them.
 
@@ -45,8 +45,8 @@ class Leaf(NamedTuple):
         if _begins_with_text(value):
             return cls(path, _texts(path, value).shape[batch_axes:], torch.int64, is_text=True)
         shape, dtype = _describe(path, value)
-        shape = shape[batch_axes:]
-        return cls(path, shape, dtype, _can_widen(shape, dtype) and _is_python_int(value))
+        leaf = cls(path, shape[batch_axes:], dtype)
+        return leaf._replace(may_widen=leaf.is_small and dtype == torch.int64 and _is_python_int(value))
 
     def to_json(self) -> dict[str, Any]:
         dtype = "text" if self.is_text else str(self.dtype).removeprefix("torch.")
@@ -63,7 +63,7 @@ class Leaf(NamedTuple):
             and _is_storable(dtype)
             and all(type(key) is str for key in path)
             and all(type(extent) is int and extent >= 0 for extent in shape)
-            and (not may_widen or (_can_widen(shape, dtype) and not is_text))
+            and (not may_widen or described["dtype"] == "int64")
         ):
             raise ValueError(f"the description of the field {path!r} is impossible")
         return cls(tuple(path), tuple(shape), dtype, may_widen, is_text)
@@ -71,6 +71,11 @@ class Leaf(NamedTuple):
     @property
     def name(self) -> str:
         return name_of(self.path)
+
+    @property
+    def is_small(self) -> bool:
+        """Whether the store keeps it in a plain array, whatever the codec."""
+        return math.prod(self.shape) * self.dtype.itemsize < 256
 
     @property
     def is_reinterpreted(self) -> bool:
@@ -127,11 +132,6 @@ class Leaf(NamedTuple):
                 f"cannot store {self.name!r}: {finite.max()} is beyond the range of {self.dtype}"
             )
         return self.convert(torch.from_numpy(array.copy()).to(self.dtype))
-
-
-def _can_widen(shape: Sequence[int], dtype: torch.dtype) -> bool:
-    """A field of 256 bytes or more is compressed, and could not change its dtype in one write."""
-    return dtype == torch.int64 and math.prod(shape) * dtype.itemsize < 256
 
 
 def _is_storable(dtype: torch.dtype) -> bool:

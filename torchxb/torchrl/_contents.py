@@ -20,12 +20,12 @@ from torchxb._table.schema import Schema
 from torchxb._table.table import Table
 from torchxb.torchrl._containers import check_outline, fields_of, outline_of, wrap
 from torchxb.torchrl._rows import as_index, by_row
-from torchxb.torchrl._streams import Streams, largest_pair
+from torchxb.torchrl._streams import MOST_STREAMS, Streams
 from torchxb.torchrl._views import Views
 from torchxb_kernels.interface import Assignment, Refs
 
 # The first write fixes the number of streams. It may hold only one worker's environments.
-_FEWEST_STREAMS, _MOST_STREAMS = 64, 1 << 16
+_FEWEST_STREAMS = 64
 
 
 class Contents:
@@ -45,10 +45,8 @@ class Contents:
         self._attach()
 
     def _attach(self) -> None:
-        self._streams = Streams(self.table.streams if self.table.schema else _MOST_STREAMS)
+        self._streams = Streams(self.table.streams if self.table.schema else MOST_STREAMS, self.shape)
         self.views = Views(self.table, self.shape, self._assign)
-        # How many environments or steps lie side by side after the first axis.
-        self._lanes = min(math.prod(self.shape[1:]), _MOST_STREAMS)
 
     def write(
         self, rows: Refs, data: Any, batch_axes: int, is_new: bool, updates: list[Assignment]
@@ -93,26 +91,35 @@ class Contents:
         is_new: bool,
         updates: list[Assignment],
     ) -> None:
-        table = self.table
         at, values = by_row(rows, given, schema.leaves, may_repeat=not is_new)
+        self.put(schema, at, values, self._streams.assign(schema, values, at), is_new, updates)
+
+    def put(
+        self,
+        schema: Schema,
+        at: list[int],
+        values: Mapping[Path, Any],
+        streams: Refs,
+        is_new: bool,
+        updates: list[Assignment],
+    ) -> None:
+        """Stores what `by_row` gave, which another process may since have encoded."""
+        table = self.table
         if table.schema and not (at and values):
             table.store.commit(updates)
             return
         self.views.freeze_copies()
-        streams = self._streams.assign(values, largest_pair(schema), at, self._lanes)
         end = max(at, default=-1) + 1
         updates.append((self, "_used", used := max(self._used, end)))
         if table.schema is None:
-            self._streams.limit = max(self._streams.used, self._lanes, _FEWEST_STREAMS)
-            table.streams = self._streams.limit
+            table.streams = max(self._streams.used, self._streams.lanes, _FEWEST_STREAMS)
+            self._streams.limit = table.streams
         elif not is_new or len(values) < len(schema.leaves):
             by_column = {schema.by_path[path]: value for path, value in values.items()}
-            table.rewrite(by_column, np.array(at, np.int64), streams, used, self._lane_of, updates)
+            rows = np.array(at, np.int64)
+            table.rewrite(by_column, rows, streams, used, self._streams.lanes_of, updates)
             return
         table.write(schema, [*values.values()], as_index(at), streams, end < used, updates)
-
-    def _lane_of(self, rows: Refs) -> Refs:
-        return rows % self._lanes
 
     def _assign(self, path: Path, rows: Refs, value: Any) -> None:
         self._write(self.table.require_schema(), rows, {path: value}, False, [])

@@ -1,9 +1,7 @@
 """TorchRL's storage interface, on compressed contents."""
 
-import os
 from collections.abc import Mapping
 from functools import partial
-from multiprocessing.context import get_spawning_popen
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +23,7 @@ from torchxb.torchrl import _writers
 from torchxb.torchrl._containers import fields_of
 from torchxb.torchrl._contents import Contents
 from torchxb.torchrl._rows import rows_at
+from torchxb.torchrl._workers import Owner, Worker
 from torchxb_kernels.interface import Assignment, Refs
 
 _KIND, _FILE = "CompressedStorage", "storage.zip"
@@ -84,6 +83,7 @@ class CompressedStorage(StoreOwner, TensorStorage):  # type: ignore[misc]
     max_size: int
     initialized: bool
     _len: int
+    _link: Owner | Worker
     _view: tuple[Any, Any] | None = None  # a view of each column, and these in their containers
 
     def __init__(
@@ -101,7 +101,8 @@ class CompressedStorage(StoreOwner, TensorStorage):  # type: ignore[misc]
         store = Store(Options(**options), known)
         self._contents = Contents(store, (max_size,), known or torch.device("cpu"))
         self._names: list[str | None] = []  # of the batch axes after the first, if any has one
-        self._owner, self._revision = os.getpid(), 0
+        self._revision = 0  # of the steps that this process has
+        Owner().attach(self)
 
     @property
     def _store(self) -> Store:  # type: ignore[override]
@@ -145,19 +146,18 @@ class CompressedStorage(StoreOwner, TensorStorage):  # type: ignore[misc]
         :raises ValueError: If a tensor has the wrong shape, or values that its field cannot hold
         :raises TypeError: If the data holds anything but tensors, text and None
         :raises MemoryError: If the steps would pass `max_bytes`
-        :raises RuntimeError: If another process made the storage, or an append would leave a gap
+        :raises RuntimeError: If an append would leave a gap, or another process made the storage
+            and its buffer is not shared
         """
+        write = self._link.set if isinstance(self._link, Worker) else self._set
         try:
-            self._set(cursor, data, set_cursor)
+            write(cursor, _stacked(data) if isinstance(data, list) else data, set_cursor)
         except BaseException:
             if set_cursor:
                 _writers.rewind(self, cursor, self._contents.shape[0])
             raise
 
     def _set(self, cursor: Any, data: Any, set_cursor: bool) -> None:
-        self._require_owner()
-        if isinstance(data, list):
-            data = _stacked(data)
         with self._store.lock:
             if set_cursor:
                 _writers.require_no_gap(self, cursor)
@@ -172,6 +172,13 @@ class CompressedStorage(StoreOwner, TensorStorage):  # type: ignore[misc]
             contents.write(rows, data, batch_axes, set_cursor, updates)
             if set_cursor:
                 self._last_cursor = cursor
+
+    def _append_encoded(self, cursor: Any, at: list[int], values: dict[Any, Any]) -> None:
+        _writers.require_no_gap(self, cursor)
+        contents, streams = self._contents, np.zeros(len(at), np.int64)
+        updates = self._counts_after(contents, rows_at(cursor, contents.shape))
+        contents.put(contents.table.require_schema(), at, values, streams, True, updates)
+        self._last_cursor = cursor
 
     def _counts_after(self, contents: Contents, appended: Refs | None) -> list[Assignment]:
         """What TorchRL's own `set` does besides storing, as part of the write's one commit.
@@ -261,23 +268,20 @@ class CompressedStorage(StoreOwner, TensorStorage):  # type: ignore[misc]
             self._contents.clear([*updates, (self._len_value.get_obj(), "value", 0)])
 
     # TorchRL shares a storage's length between processes. The frames are not shared, so another
-    # process may only read them, and only for as long as its copy is current.
+    # process reads its own copy of them, and only for as long as that is current.
 
     def _bump_mutation_revision(self) -> None:
         super()._bump_mutation_revision()
         self._revision = self._mutation_revision
 
     def _require_owner(self) -> None:
-        if self._owner != os.getpid():
-            raise RuntimeError(
-                "a CompressedStorage is written only by the process that made it: have workers "
-                "return their batches, and call extend() there"
-            )
+        if isinstance(self._link, Worker):
+            raise RuntimeError("only the process that made a CompressedStorage can empty or load it")
 
     def _require_readable(self) -> None:
         if not self.initialized:
             raise RuntimeError("Cannot get elements out of a non-initialized storage.")
-        if self._owner != os.getpid() and self._revision != self._mutation_revision:
+        if isinstance(self._link, Worker) and self._revision != self._mutation_revision:
             raise RuntimeError(
                 "this process has a copy of a CompressedStorage that has since been written to: "
                 "sample in the process that made it, where prefetch= gives threads"
@@ -353,15 +357,16 @@ class CompressedStorage(StoreOwner, TensorStorage):  # type: ignore[misc]
         state.pop("_view", None)
         if type(self.checkpointer) is _Checkpointer:  # A pickle names no private class.
             state["_checkpointer"] = None
-        if get_spawning_popen() is None:  # The copy has a length of its own, so it may be written.
-            state["_owner"] = None
+        link = self._link.for_pickle()  # With none, the copy has a length of its own.
+        state["_link"] = {"address": link.address} if isinstance(link, Worker) else None
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._contents = Contents.from_state(*state["_contents"])
         self.checkpointer = state["_checkpointer"]
-        self._owner = self._owner or os.getpid()
+        link = vars(self).pop("_link", None)
+        (Owner() if link is None else Worker(link["address"])).attach(self)
 
 
 def _gives_view(part: Any) -> bool:

@@ -16,38 +16,34 @@ from torchxb._table.schema import Schema
 from torchxb_kernels.interface import Array, Refs
 
 _TRAJECTORY, _EPISODE, _DONE = ("collector", "traj_ids"), ("episode",), ("next", "done")
-_LEAST_PAIR_BYTES = 256  # Smaller fields are stored plain, and may repeat by chance.
+MOST_STREAMS = 1 << 16
 
 
 class Streams:
     """Gives each unfinished trajectory one of at most `limit` stream numbers."""
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, shape: Sequence[int]) -> None:
+        """`shape` has the axes of the table's rows."""
         self.limit = limit
+        # How many environments or steps lie side by side after the first axis.
+        self.lanes = min(math.prod(shape[1:]), MOST_STREAMS)
         self.used = 0
         self._open: dict[Hashable, int] = {}  # by the key of the next step; the stalest is first
         self._free: list[int] = []
 
-    def assign(
-        self,
-        values: Mapping[Path, Array],
-        pair: tuple[Path, Path] | None,
-        rows: list[int],
-        lanes: int,
-    ) -> Refs:
+    def assign(self, schema: Schema, values: Mapping[Path, Array], rows: list[int]) -> Refs:
         """A stream for each step, from the best evidence that there is.
 
-        That is a collector's trajectory ids; else a `pair` of fields, of which a step's first
-        repeats the second of the step before; else episode numbers; else the row's place among
-        the `lanes` rows that lie side by side.
+        That is a collector's trajectory ids; else a pair of fields, of which a step's first
+        repeats the second of the step before; else episode numbers; else the row's lane.
         """
-        count = len(rows)
+        count, pair = len(rows), _largest_pair(schema)
         keys: Sequence[Hashable] | None = _scalars(values.get(_TRAJECTORY), count)
         next_keys = keys
         if keys is None and pair and pair[0] in values and pair[1] in values:
             keys, next_keys = _fingerprints(values[pair[0]], values[pair[1]])
         if keys is None or next_keys is None:
-            keys = next_keys = _scalars(values.get(_EPISODE), count) or [r % lanes for r in rows]
+            keys = next_keys = _scalars(values.get(_EPISODE), count) or [r % self.lanes for r in rows]
         ends = _scalars(values.get(_DONE), count) or [False] * count
         streams = []
         for key, next_key, is_end in zip(keys, next_keys, ends, strict=True):
@@ -60,6 +56,9 @@ class Streams:
             streams.append(stream)
         return np.array(streams, np.int64)
 
+    def lanes_of(self, rows: Refs) -> Refs:
+        return rows % self.lanes
+
     def _unused(self) -> int:
         if self._free:
             return self._free.pop()
@@ -70,13 +69,12 @@ class Streams:
 
 
 @lru_cache(maxsize=16)
-def largest_pair(schema: Schema) -> tuple[Path, Path] | None:
+def _largest_pair(schema: Schema) -> tuple[Path, Path] | None:
     """The paths of the largest field that has a `next` partner, and of that partner."""
-    pairs = {}
-    for first, second in (group for group in schema.groups if len(group) == 2):
-        leaf = schema.leaves[first]
-        pairs[math.prod(leaf.shape) * leaf.dtype.itemsize] = leaf.path, schema.leaves[second].path
-    return pairs[max(pairs)] if max(pairs, default=0) >= _LEAST_PAIR_BYTES else None
+    pairs = [[schema.leaves[c] for c in group] for group in schema.groups if len(group) == 2]
+    pairs = [pair for pair in pairs if not pair[0].is_small]  # Small ones may repeat by chance.
+    pair = max(pairs, key=lambda p: math.prod(p[0].shape) * p[0].dtype.itemsize, default=None)
+    return (pair[0].path, pair[1].path) if pair else None
 
 
 def _scalars(array: Array | None, count: int) -> list[int] | None:
