@@ -5,9 +5,9 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.data import DataLoader
 
 from torchxb import PrioritizedSampler, TensorBuffer
 

@@ -70,7 +70,9 @@ def one_sprite_env():
 def test_a_multi_process_collector_fills_the_storage(kind):
     buffer = ReplayBuffer(storage=CompressedStorage(1000, codec="none"))
     make = getattr(torchrl.collectors, kind)
-    collector = make([one_sprite_env] * 2, frames_per_batch=20, total_frames=200, replay_buffer=buffer)
+    collector = make(
+        [one_sprite_env] * 2, frames_per_batch=20, total_frames=200, replay_buffer=buffer
+    )
     for _ in collector:
         buffer.sample(4)
     collector.shutdown()

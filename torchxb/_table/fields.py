@@ -6,9 +6,6 @@ from typing import Any, TypeAlias
 
 from torchxb._table.containers import Outline, fill, tree_of
 from torchxb._table.leaf import Leaf
-from torchxb._table.paths import name_of
-
-__all__ = ["Fields", "Selection", "name_of"]
 
 Fields: TypeAlias = str | Sequence[str] | None  # what `fields=` takes
 

@@ -46,7 +46,8 @@ class Leaf(NamedTuple):
             return cls(path, _texts(path, value).shape[batch_axes:], torch.int64, is_text=True)
         shape, dtype = _describe(path, value)
         leaf = cls(path, shape[batch_axes:], dtype)
-        return leaf._replace(may_widen=leaf.is_small and dtype == torch.int64 and _is_python_int(value))
+        may_widen = leaf.is_small and dtype == torch.int64 and _is_python_int(value)
+        return leaf._replace(may_widen=may_widen)
 
     def to_json(self) -> dict[str, Any]:
         dtype = "text" if self.is_text else str(self.dtype).removeprefix("torch.")
@@ -94,6 +95,8 @@ class Leaf(NamedTuple):
         A float field rounds what it is given. Any other change to a value is refused. Text gives an
         array of objects, which the table turns into codes.
         """
+        if type(value) is float and self.dtype is torch.float32 and abs(value) < 1e38:
+            return np.array(value, np.float32)  # A usual reward skips the slower check of range.
         if self.is_text:
             return _texts(self.path, value)
         if isinstance(value, torch.Tensor) and value.dtype is self.dtype:

@@ -53,7 +53,7 @@ class Schema:
         self.widening = [c for c, leaf in enumerate(self.leaves) if leaf.may_widen]
         self.texts = [c for c, leaf in enumerate(self.leaves) if leaf.is_text]
         self.outline = outline or nested_dicts(leaf.path for leaf in leaves)
-        if [*paths_of(self.outline)] != [leaf.path for leaf in leaves] and outline:
+        if sorted(paths_of(self.outline)) != sorted(self.by_path):
             raise ValueError("its containers do not hold its fields")
         # Each column's shape, and the dtype of an array that needs no converting, if there is one.
         self._stored = [
@@ -85,13 +85,18 @@ class Schema:
         """The same fields, perhaps in another order, for a table with other options."""
         return self.paired(self._given, options, self.outline)
 
+    def joined(self, added: "Schema", outline: Outline) -> Self:
+        """The schema with more fields, whose columns come after this one's."""
+        return type(self)(self._given + added._given, {**self._follows, **added._follows}, outline)
+
+    def fields_to_json(self) -> list[dict[str, Any]]:
+        return [leaf.to_json() | {"follows": self._follows.get(leaf.name)} for leaf in self._given]
+
     def to_json(self) -> Any:
-        """A list of the fields, which is in a dict with the outline unless that is the default."""
-        fields = [
-            leaf.to_json() | {"follows": self._follows.get(leaf.name)} for leaf in self._given
-        ]
-        is_default = self.outline == nested_dicts(leaf.path for leaf in self._given)
-        return fields if is_default else {"fields": fields, "outline": self.outline}
+        """The list of fields, which is in a dict with the outline unless that is the default."""
+        if self.outline == nested_dicts(leaf.path for leaf in self._given):
+            return self.fields_to_json()
+        return {"fields": self.fields_to_json(), "outline": self.outline}
 
     @classmethod
     def from_json(cls, described: Any) -> Self:
@@ -101,10 +106,8 @@ class Schema:
         leaves = [Leaf.from_json(leaf) for leaf in described]
         if not any("follows" in leaf for leaf in described):  # Format 1 pairs only `next_x`.
             return cls(leaves, _followers(leaves, None))
-        follows = {x.name: leaf["follows"] for x, leaf in zip(leaves, described, strict=True)}
-        return cls(
-            leaves, {name: first for name, first in follows.items() if first is not None}, outline
-        )
+        firsts = zip(leaves, (leaf["follows"] for leaf in described), strict=True)
+        return cls(leaves, {x.name: first for x, first in firsts if first is not None}, outline)
 
     def widened(self, columns: Iterable[int]) -> Self:
         """The schema in which these columns, and those that share their frames, are float64."""
@@ -273,9 +276,8 @@ class Schema:
         fault = f"{self.names[c]!r} has shape {given}, and its items have shape {shape}"
         if given and given[1:] == shape:
             if rows:
-                return (
-                    f"{self.names[c]!r} has {given[0]} items, and {self.names[0]!r} has {rows[0]}"
-                )
+                name, first = self.names[c], self.names[0]
+                return f"{name!r} has {given[0]} items, and {first!r} has {rows[0]}"
             return f"{fault}: add() takes one item, and extend() a batch"
         if rows and given == shape:
             return f"{fault}: extend() takes a batch, and add() one item"

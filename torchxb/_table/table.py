@@ -106,17 +106,6 @@ class Table:
         """Has the budget count the texts. It takes `other_bytes` to be spread over all the rows."""
         return spec._replace(other_bytes=self.texts.nbytes * self.capacity // items)
 
-    def receive(
-        self,
-        schema: Schema,
-        values: list[Any],
-        rows: Refs,
-        wrapped: bool,
-        cursor_updates: list[Assignment],
-    ) -> None:
-        """Like `write`, for values that another process has encoded."""
-        self.write(schema, values, rows, np.zeros_like(rows), wrapped, cursor_updates)
-
     def _columns_for(
         self, schema: Schema, values: list[Any], updates: list[Assignment]
     ) -> list[Any]:
@@ -137,20 +126,17 @@ class Table:
             updates += [(self, "schema", schema), (self, "columns", columns)]
         return columns
 
-    def add_fields(self, added: Schema, schema: Schema, updates: list[Assignment]) -> None:
-        """Adds columns of zeros for new fields. `schema` has those and the table's own."""
+    def add_fields(self, added: Schema, schema: Schema) -> None:
+        """Adds columns of zeros for new fields. `schema` has the table's own and then those."""
         columns = self.columns + added.empty_columns(self.store, self.capacity, self.streams)
-        named = dict(zip(self.require_schema().names + added.names, columns, strict=True))
-        columns = [named[name] for name in schema.names]
-        self.store.commit([*updates, (self, "schema", schema), (self, "columns", columns)])
+        self.store.commit([(self, "schema", schema), (self, "columns", columns)])
 
     def clear(self, cursor_updates: list[Assignment]) -> None:
         """Makes every row zeros again, together with the assignments of `cursor_updates`."""
         if self.schema is not None:
             columns = self.schema.new_columns(self.store, self.capacity, self.streams)
-            self.store.commit(
-                [*cursor_updates, (self, "columns", columns), (self, "texts", Texts())]
-            )
+            emptied = (self, "columns", columns), (self, "texts", Texts())
+            self.store.commit([*cursor_updates, *emptied])
 
     def copy_fields(self, other: "Table") -> None:
         """Gives a new table the fields and the scales of another."""
@@ -244,7 +230,7 @@ class Table:
         self.texts.settle()
         held = self.texts.nbytes
         # Texts that mostly repeat are taken to be all that there will be.
-        full = held if 2 * len(self.texts) <= items else held * self.capacity // items
+        full = held if 2 * len(self.texts) <= items else held * self.capacity // max(items, 1)
         return replace(
             stats, held_bytes=stats.held_bytes + held, projected_bytes=stats.projected_bytes + full
         )

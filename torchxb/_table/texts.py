@@ -86,7 +86,7 @@ class Texts:
 
     def state(self) -> dict[str, Array]:
         self.settle()
-        texts = self._texts
+        texts = {code: data for code, data in self._texts.items() if self._uses[code] > 0}
         entries = [[*texts], [*map(self._uses.__getitem__, texts)], [*map(len, texts.values())]]
         data = np.frombuffer(bytearray().join(texts.values()), np.uint8)
         return {"entries": np.array(entries, np.int64).T.copy(), "data": data}

@@ -17,8 +17,6 @@ from torchxb._table.leaf import Leaf
 from torchxb._table.paths import Path, name_of
 from torchxb.torchrl._texts import non_tensor
 
-_TABLES_OWN = ("dict", "tuple", "list", "record")
-
 
 def fields_of(data: Any, path: Path = ()) -> dict[Path, Any]:
     """Each tensor or text in `data`, by the keys that lead to it."""
@@ -78,15 +76,14 @@ def wrap(rows: Sequence[int], device: torch.device, outline: Any, inner: dict[An
 
 
 def check_outline(outline: Outline, leaves: Mapping[Path, Leaf], path: Path = ()) -> None:
-    """Raises ValueError unless a loaded outline holds exactly these fields."""
-    paths = [*paths_of(outline, path)]
-    if not path and set(paths) != set(leaves):
-        raise ValueError("its containers do not hold its fields")
+    """Raises ValueError unless the TensorDicts of a loaded outline can hold these fields."""
     if outline is None:
+        if path not in leaves:
+            raise ValueError("its containers do not hold its fields")
         return
-    if outline["type"] not in _TABLES_OWN:
+    if outline["type"] not in ("dict", "tuple", "list", "record"):
         batch, cls = tuple(torch.Size(outline["batch"])), class_named(outline["type"])
-        if any(leaves[inner].shape[: len(batch)] != batch for inner in paths):
+        if any(leaves[inner].shape[: len(batch)] != batch for inner in paths_of(outline, path)):
             raise ValueError(f"the fields of {name_of(path)!r} do not fit its batch size")
         if cls is not None and not is_tensorclass(cls):
             raise ValueError(f"{outline['type']!r} is not a tensorclass")

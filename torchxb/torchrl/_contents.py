@@ -13,7 +13,7 @@ from torchxb._core.options import Options
 from torchxb._core.values import whole_number
 from torchxb._io.archive import refusing_damage
 from torchxb._store.store import Store
-from torchxb._table.containers import Outline, fill, is_non_tensor, tree_of
+from torchxb._table.containers import Outline, fill, is_non_tensor
 from torchxb._table.leaf import Leaf
 from torchxb._table.paths import Path, name_of
 from torchxb._table.schema import Schema
@@ -39,13 +39,12 @@ class Contents:
     def __init__(self, store: Store, shape: tuple[int, ...], device: torch.device) -> None:
         self.table = Table(store, math.prod(shape), 1, device)
         self.shape = torch.Size(shape)
-        self.outline: Outline = None
-        self._tree: Any = None  # the outline, with each field's column
         self._used = 0  # one more than the highest row that has been written
         self._attach()
 
     def _attach(self) -> None:
-        self._streams = Streams(self.table.streams if self.table.schema else MOST_STREAMS, self.shape)
+        limit = self.table.streams if self.table.schema else MOST_STREAMS
+        self._streams = Streams(limit, self.shape)
         self.views = Views(self.table, self.shape, self._assign)
 
     def write(
@@ -57,21 +56,16 @@ class Contents:
         """
         given, table, schema = fields_of(data), self.table, self.table.schema
         if schema is None:
-            schema = self._schema_of(given, batch_axes)
-            updates += self._arranging(outline_of(data, batch_axes), schema)
+            schema = self._schema_of(given, batch_axes, outline_of(data, batch_axes))
         elif not given.keys() <= schema.by_path.keys():
             new = {path: value for path, value in given.items() if path not in schema.by_path}
-            added = self._schema_of(new, batch_axes)
-            schema = Schema.from_json(schema.to_json() + added.to_json())
+            added = self._schema_of(new, batch_axes, None)
+            schema = schema.joined(added, outline_of(data, batch_axes, schema.outline))
             by_row(rows, given, schema.leaves, not is_new)  # This checks them.
-            outline = outline_of(data, batch_axes, self.outline)
-            table.add_fields(added, schema, self._arranging(outline, schema))
+            table.add_fields(added, schema)
         self._write(schema, rows, given, is_new, updates)
 
-    def _arranging(self, outline: Outline, schema: Schema) -> list[Assignment]:
-        return [(self, "outline", outline), (self, "_tree", tree_of(outline, schema.by_path))]
-
-    def _schema_of(self, given: Mapping[Path, Any], batch_axes: int) -> Schema:
+    def _schema_of(self, given: Mapping[Path, Any], batch_axes: int, outline: Outline) -> Schema:
         if not given:
             raise ValueError("there is no tensor in the data")
         for path in given:
@@ -81,7 +75,7 @@ class Contents:
                         f"{name_of(path)!r} does not fit the stored field {name_of(known)!r}"
                     )
         leaves = [Leaf.infer(path, value, batch_axes) for path, value in given.items()]
-        return Schema.paired(leaves, self.table.store.options)
+        return Schema.paired(leaves, self.table.store.options, outline)
 
     def _write(
         self,
@@ -143,7 +137,7 @@ class Contents:
         return self._build([x.tolist() if is_non_tensor(x) else x for x in views], rows.shape)
 
     def _build(self, values: list[Any], rows: tuple[int, ...]) -> Any:
-        return fill(self._tree, values, partial(wrap, rows, self.table.device))
+        return fill(self.table.select(None).tree, values, partial(wrap, rows, self.table.device))
 
     def clear(self, updates: list[Assignment]) -> None:
         """Frees the frames. The fields stay."""
@@ -153,7 +147,9 @@ class Contents:
         self.views.move_to(self.views, replaced)
 
     def capture(self) -> dict[str, Any]:
-        own = {"shape": list(self.shape), "outline": self.outline, "used": self._used}
+        own: dict[str, Any] = {"shape": list(self.shape), "used": self._used, "outline": None}
+        if schema := self.table.schema:  # In this kind of file, the outline stands at the top.
+            own |= {"schema": schema.fields_to_json(), "outline": schema.outline}
         return self.table.capture(self._used) | own
 
     @classmethod
@@ -162,15 +158,15 @@ class Contents:
     ) -> Self:
         """Takes over the arrays of `state`. Raises FormatError if it is damaged."""
         self = cls.__new__(cls)
-        table = self.table = Table.from_state(state, device, options)
+        with refusing_damage():
+            described = state["schema"] and {"fields": state["schema"], "outline": state["outline"]}
+        table = self.table = Table.from_state(state | {"schema": described}, device, options)
         with refusing_damage():
             self.shape = torch.Size(whole_number("shape", n, 1) for n in state["shape"])
-            self.outline = state["outline"]
             self._used = whole_number("used", state["used"], 0, table.capacity)
             if math.prod(self.shape) != table.capacity or table.scales:
                 raise ValueError("its shape does not fit its columns")
             if table.schema is not None:
-                check_outline(self.outline, {x.path: x for x in table.schema.leaves})
-                self._tree = tree_of(self.outline, table.schema.by_path)
+                check_outline(state["outline"], {x.path: x for x in table.schema.leaves})
         self._attach()
         return self

@@ -276,7 +276,9 @@ class CompressedStorage(StoreOwner, TensorStorage):  # type: ignore[misc]
 
     def _require_owner(self) -> None:
         if isinstance(self._link, Worker):
-            raise RuntimeError("only the process that made a CompressedStorage can empty or load it")
+            raise RuntimeError(
+                "only the process that made a storage can empty or load it"
+            )
 
     def _require_readable(self) -> None:
         if not self.initialized:
@@ -365,7 +367,7 @@ class CompressedStorage(StoreOwner, TensorStorage):  # type: ignore[misc]
         super().__setstate__(state)
         self._contents = Contents.from_state(*state["_contents"])
         self.checkpointer = state["_checkpointer"]
-        link = vars(self).pop("_link", None)
+        link = self.__dict__.pop("_link", None)
         (Owner() if link is None else Worker(link["address"])).attach(self)
 
 

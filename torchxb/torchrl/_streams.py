@@ -34,8 +34,8 @@ class Streams:
     def assign(self, schema: Schema, values: Mapping[Path, Array], rows: list[int]) -> Refs:
         """A stream for each step, from the best evidence that there is.
 
-        That is a collector's trajectory ids; else a pair of fields, of which a step's first
-        repeats the second of the step before; else episode numbers; else the row's lane.
+        That is a collector's trajectory ids; else a pair of fields, of which a step's first repeats
+        the second of the step before; else episode numbers; else the row's lane.
         """
         count, pair = len(rows), _largest_pair(schema)
         keys: Sequence[Hashable] | None = _scalars(values.get(_TRAJECTORY), count)
@@ -43,7 +43,9 @@ class Streams:
         if keys is None and pair and pair[0] in values and pair[1] in values:
             keys, next_keys = _fingerprints(values[pair[0]], values[pair[1]])
         if keys is None or next_keys is None:
-            keys = next_keys = _scalars(values.get(_EPISODE), count) or [r % self.lanes for r in rows]
+            keys = next_keys = _scalars(values.get(_EPISODE), count) or [
+                r % self.lanes for r in rows
+            ]
         ends = _scalars(values.get(_DONE), count) or [False] * count
         streams = []
         for key, next_key, is_end in zip(keys, next_keys, ends, strict=True):

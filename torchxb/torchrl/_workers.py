@@ -64,8 +64,8 @@ class Worker(Link):
     def set(self, cursor: Any, data: Any, set_cursor: bool) -> None:
         if self._channel is None:
             raise RuntimeError(
-                "a CompressedStorage is written only by the process that made it, unless its replay "
-                "buffer is shared: pass shared=True to the buffer, or call its share()"
+                "a CompressedStorage is written only by the process that made it, unless its "
+                "replay buffer is shared: pass shared=True to the buffer, or call its share()"
             )
         encoded = self._encode(cursor, data) if self._layout and set_cursor else None
         if encoded and self._channel.ask("append", self._layout, cursor, *encoded):
@@ -79,7 +79,7 @@ class Worker(Link):
             self._layout = layout
 
     def _encode(self, cursor: Any, data: Any) -> tuple[list[int], dict[Any, Any]] | None:
-        """The rows and the values by field, or None if the owner has to see the steps as they are."""
+        """The rows and the values by field, or None if the owner must see the steps as they are."""
         schema, given = self._schema, fields_of(data)
         lacked = (leaf for leaf in schema.leaves if leaf.path not in given)
         if not given.keys() <= schema.by_path.keys() or not all(leaf.is_small for leaf in lacked):
