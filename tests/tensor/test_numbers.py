@@ -56,6 +56,15 @@ def test_large_integers_are_normalised_exactly(dtype):
     assert_same_items(buffer[:]["x"], torch.tensor([-1.0, -1, 1, 1]))
 
 
+def test_nanosecond_timestamps_keep_their_differences():
+    buffer, start = TensorBuffer(4), 1_700_000_000_000_000_000
+    buffer.extend({"time": start + np.array([-2, -2, 2, 2])})
+    mean, std = buffer.mean_std("time")
+    assert (mean.item(), std.item()) == (start, 2)
+    buffer.normalize("time", mean, std)
+    assert buffer[:]["time"].tolist() == [-1, -1, 1, 1]
+
+
 @pytest.mark.parametrize(
     "write",
     [

@@ -17,15 +17,17 @@ def mean_std(leaf: Leaf, column: Column, count: int) -> tuple[torch.Tensor, torc
     """Averages the first `count` rows. Chan's formula merges the chunks without cancellation."""
     _require_real(leaf)
     mean, squares = torch.zeros((2, *leaf.shape), dtype=torch.float64, device="cpu")
+    # Measuring from the first row keeps the small differences between large integers.
+    first = torch.from_numpy(np.array(column[0])).view(leaf.dtype).double().nan_to_num(0, 0, 0)
     for rows in in_chunks(count, 8 * math.prod(leaf.shape), "Averaging"):
         stored = torch.from_numpy(np.array(column[rows]))
-        values = stored.view(leaf.dtype).to(torch.float64)
+        values = _difference(stored.view(leaf.dtype), first)
         chunk_mean, share = values.mean(0), len(values) / rows.stop
         squares += values.sub_(chunk_mean).square_().sum(0)
         squares += (chunk_mean - mean).square() * (rows.start * share)
         mean += (chunk_mean - mean) * share
     dtype = _exact_dtype(leaf.dtype)
-    return mean.to(dtype, copy=True), (squares / count).sqrt().to(dtype)
+    return (mean + first).to(dtype), (squares / count).sqrt().to(dtype)
 
 
 class Scale:
@@ -51,7 +53,15 @@ class Scale:
             both = (torch.from_numpy(array).to(dtype) for array in (self.mean, self.std))
             self._placed[device, dtype] = [each.to(device) for each in both]
         mean, std = self._placed[device, dtype]
-        return tensor.to(dtype).sub_(mean).div_(std).to(result_dtype)
+        return _difference(tensor, mean).div_(std).to(result_dtype)
+
+
+def _difference(tensor: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    """`tensor - other` in `other`'s dtype. It may overwrite `tensor`."""
+    if tensor.dtype != torch.int64:
+        return tensor.to(other.dtype).sub_(other)
+    low = tensor & 0xFFFFFFFF  # float64 holds each half exactly, but not the whole.
+    return (tensor - low).double().sub_(other).add_(low)
 
 
 def _exact_dtype(dtype: torch.dtype) -> torch.dtype:
