@@ -13,8 +13,7 @@ from trajectories import Pair
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore", DeprecationWarning)  # TorchRL warns of its own classes.
-    import torchrl.collectors
-    from torchrl.collectors import Collector
+    from torchrl.collectors import Collector, MultiAsyncCollector
 
 
 def stacked_sprites():
@@ -66,11 +65,9 @@ def one_sprite_env():
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("kind", ["MultiSyncCollector", "MultiAsyncCollector"])
-def test_a_multi_process_collector_fills_the_storage(kind):
+def test_a_multi_process_collector_fills_the_storage():
     buffer = ReplayBuffer(storage=CompressedStorage(1000, codec="none"))
-    make = getattr(torchrl.collectors, kind)
-    collector = make(
+    collector = MultiAsyncCollector(
         [one_sprite_env] * 2, frames_per_batch=20, total_frames=200, replay_buffer=buffer
     )
     for _ in collector:

@@ -68,3 +68,14 @@ def test_a_writer_that_cannot_be_rewound_leaves_no_gap():
     with pytest.raises(RuntimeError, match="leave row 10 unwritten"):
         buffer.extend(steps(11, 5))
     assert buffer[:]["step"].tolist() == [*range(1, 11)]
+
+
+@pytest.mark.parametrize("count", [2, 9], ids=["short", "wrapping"])
+def test_a_writer_that_ran_ahead_is_refused_once_and_then_goes_on(count):
+    buffer = rl.ReplayBuffer(storage=CompressedStorage(12))
+    buffer.extend(steps(1, 2))
+    buffer.writer._cursor = 5  # as after a Ctrl-C just before the writer calls the storage
+    with pytest.raises(RuntimeError, match="leave row 2 unwritten"):
+        buffer.extend(steps(3, count))
+    buffer.extend(steps(3, count))
+    assert buffer[:]["step"].tolist() == [*range(1, 3 + count)]

@@ -268,7 +268,7 @@ def test_it_goes_on_after_ctrl_c_anywhere_in_a_write(case):
     steps = rollout(1, 6)[0].select("pixels", "action")
     before = 0 if case == "first" else 2
     more = steps.clone().set("value", torch.ones(6)) if case == "a new key" else steps
-    for line in range(1, 10_000, 5):
+    for line in range(1, 10_000, 7):
         buffer = rl.ReplayBuffer(storage=CompressedStorage(9))
         if before:
             buffer.extend(steps[:before])

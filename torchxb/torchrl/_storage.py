@@ -125,6 +125,8 @@ class CompressedStorage(StoreOwner, TensorStorage):  # type: ignore[misc]
 
     @property
     def _total_shape(self) -> torch.Size | None:
+        if isinstance(self._link, Worker) and self._link.shape:
+            return self._link.shape[: self.ndim]
         return self._contents.shape[: self.ndim] if self.initialized else None
 
     def stats(self) -> Stats:
@@ -149,12 +151,12 @@ class CompressedStorage(StoreOwner, TensorStorage):  # type: ignore[misc]
         :raises RuntimeError: If an append would leave a gap, or another process made the storage
             and its buffer is not shared
         """
-        write = self._link.set if isinstance(self._link, Worker) else self._set
         try:
+            write = self._link.set if isinstance(self._link, Worker) else self._set
             write(cursor, _stacked(data) if isinstance(data, list) else data, set_cursor)
         except BaseException:
             if set_cursor:
-                _writers.rewind(self, cursor, self._contents.shape[0])
+                _writers.rewind(self, cursor)
             raise
 
     def _set(self, cursor: Any, data: Any, set_cursor: bool) -> None:
@@ -276,9 +278,7 @@ class CompressedStorage(StoreOwner, TensorStorage):  # type: ignore[misc]
 
     def _require_owner(self) -> None:
         if isinstance(self._link, Worker):
-            raise RuntimeError(
-                "only the process that made a storage can empty or load it"
-            )
+            raise RuntimeError("only the process that made a storage can empty or load it")
 
     def _require_readable(self) -> None:
         if not self.initialized:

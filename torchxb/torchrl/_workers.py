@@ -7,6 +7,8 @@ around each write and each sample. So only the steps have to reach the process t
 import pickle
 from typing import Any
 
+import torch
+
 from torchxb._sharing import channel
 from torchxb._sharing.links import Link
 from torchxb._sharing.writer import Writer
@@ -47,7 +49,7 @@ class Owner(Link):
     def _layout(self) -> bytes:
         contents = self.buffer()._contents
         fields = contents.table.require_schema().to_json()
-        return pickle.dumps((tuple(contents.shape), contents.table.streams, fields))
+        return pickle.dumps((contents.shape, contents.table.streams, fields))
 
 
 class Worker(Link):
@@ -56,6 +58,7 @@ class Worker(Link):
     def __init__(self, address: str | None) -> None:
         super().__init__()
         self.address, self._layout = address, b""
+        self.shape = torch.Size()  # of the owner's rows, which the first write brings back
         self._channel = channel.Channel(address) if address else None
 
     def for_copy(self, is_forked: bool) -> Link:
@@ -73,8 +76,8 @@ class Worker(Link):
         layout = self._channel.ask("set", channel.compressed((cursor, data, set_cursor)))
         if layout != self._layout:
             self._layout = b""
-            self._shape, streams, fields = pickle.loads(layout)
-            self._schema, self._streams = Schema.from_json(fields), Streams(streams, self._shape)
+            self.shape, streams, fields = pickle.loads(layout)
+            self._schema, self._streams = Schema.from_json(fields), Streams(streams, self.shape)
             self._writer = Writer(self._schema, self.buffer()._store.options, streams)
             self._layout = layout
 
@@ -84,7 +87,7 @@ class Worker(Link):
         lacked = (leaf for leaf in schema.leaves if leaf.path not in given)
         if not given.keys() <= schema.by_path.keys() or not all(leaf.is_small for leaf in lacked):
             return None
-        at, values = by_row(rows_at(cursor, self._shape), given, schema.leaves, may_repeat=False)
+        at, values = by_row(rows_at(cursor, self.shape), given, schema.leaves, may_repeat=False)
         listed: list[Any] = [values.get(leaf.path) for leaf in schema.leaves]
         encoded = self._writer.encode(listed, self._streams.assign(schema, values, at))
         return at, {path: encoded[schema.by_path[path]] for path in values}

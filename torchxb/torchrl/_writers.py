@@ -10,41 +10,40 @@ import torch
 from torchrl.data import RoundRobinWriter
 
 
-def rewind(storage: Any, index: Any, length: int) -> None:
-    """Undoes the move of the round-robin writer, if any, whose append at `index` was refused.
-
-    `length` is the capacity along the storage's first axis.
-    """
+def rewind(storage: Any, index: Any) -> None:
+    """Undoes the move of the round-robin writer, if any, whose append at `index` was refused."""
     if not (rows := _appended_rows(index)):
         return
-    first, last = rows[0], storage._last_cursor_index
+    shape, last = storage._total_shape, storage._last_cursor_index
+    length = shape[0] if shape else storage.max_size
     following = 0 if last is None or not len(storage) else (last + 1) % length
-    if first != following and not _first_after_gap(storage, rows):
+    if rows[0] != following and _first_gap(storage, rows) is None:
         return  # It does not follow the last append, so the user called `set`.
     for buffer in storage._attached_entities:
         writer = getattr(buffer, "_writer", None)
         if not isinstance(writer, RoundRobinWriter) or writer._write_count < len(rows):
             continue
         # Before the first write, the length of a storage with several axes is not known.
-        if not storage.initialized or writer._cursor == (first + len(rows)) % length:
+        if shape is None or writer._cursor == (rows[0] + len(rows)) % length:
             writer._cursor, writer._write_count = following, writer._write_count - len(rows)
 
 
 def require_no_gap(storage: Any, index: Any) -> None:
     """Refuses a buffer's append beyond the stored steps, from a writer that was not rewound."""
-    if storage._attached_entities and (first := _first_after_gap(storage, _appended_rows(index))):
+    gap = _first_gap(storage, _appended_rows(index))
+    if gap is not None and storage._attached_entities:
         raise RuntimeError(
-            f"this append at row {first} would leave row {storage._len_along_dim0 or 0} unwritten, "
-            "for samplers to draw. The writer's cursor is ahead of the storage, as after a refused "
-            "write. If trying again does not help, extend a new buffer with buffer[:]"
+            f"this append would leave row {gap} unwritten, for samplers to draw. The writer's "
+            "cursor is ahead of the storage, as after a refused write. If trying again does not "
+            "help, extend a new buffer with buffer[:]"
         )
 
 
-def _first_after_gap(storage: Any, rows: list[int]) -> int:
-    """The first of these rows that lies beyond an unwritten one, or 0 if none does."""
+def _first_gap(storage: Any, rows: list[int]) -> int | None:
+    """The first row that would be left unwritten before one of these."""
     stored = storage._len_along_dim0 or 0
-    first = min((row for row in rows if row >= stored), default=stored)
-    return first if first > stored and not storage._is_full else 0
+    beyond = sorted({row for row in rows if row >= stored})
+    return next((wanted for wanted, row in enumerate(beyond, stored) if row != wanted), None)
 
 
 def _appended_rows(index: Any) -> list[int]:
