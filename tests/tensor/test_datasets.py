@@ -155,7 +155,7 @@ def test_a_dataset_that_does_not_show_its_time_limits_is_refused(successors, ter
     if successors != "absent":
         following = np.roll(data["observations"], -1, axis=0)
         data["next_observations"] = following if successors == "shifted" else following[:, :1]
-    with pytest.raises(ValueError, match="`timeouts`.*episode_length="):
+    with pytest.raises(ValueError, match=r"`timeouts`.*episode_length="):
         TensorBuffer.from_d4rl(data)
     assert_episodes_stay_apart(TensorBuffer.from_d4rl(data, episode_length=25))
 
