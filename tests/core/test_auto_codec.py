@@ -83,3 +83,10 @@ def test_a_long_extend_that_opens_on_a_still_scene_still_shares_frames():
     frames = np.concatenate([np.full((40, 32, 32), 7, np.uint8), noise(400, 32, 32)])
     stacks = np.stack([frames[at : at + 4] for at in range(len(frames) - 3)])
     assert held(stacks, "none") < 0.3 * stacks.nbytes
+
+
+@pytest.mark.parametrize("text", ["LZ4", "ZSTD/3", " Pixel", "PLAIN"])
+def test_a_codec_may_be_written_in_capitals(text):
+    buffer = TensorBuffer(2, codec=text)
+    buffer.add({"obs": np.tri(40, dtype=np.uint8)})
+    assert buffer.stats().fields["obs"].codec == text.strip().lower()

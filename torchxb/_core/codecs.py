@@ -93,9 +93,9 @@ class Codec:
     def __init__(self, text: str) -> None:
         if not isinstance(text, str):
             raise TypeError(f"a codec is a string such as 'auto' or 'zstd/3', not {text!r}")
-        name, slash, level = text.partition("/")
-        self.label = text
-        self.is_auto = text == "auto"  # Each stream then chooses between rle and pixel.
+        self.label = text.strip().lower()
+        name, slash, level = self.label.partition("/")
+        self.is_auto = name == "auto"  # Each stream then chooses between rle and pixel.
         self._library = library = _LIBRARIES.get(name)
         if library is None and name not in _BUILT_IN:
             raise ValueError(
