@@ -3,9 +3,11 @@
     python benchmarks/benchmark_filters.py
 
 Sizes are bytes an item; the libraries compress each item alone. A float image is also stored as the
-8-bit picture that it was made from. Times are on one thread.
+8-bit picture that it was made from, and both sizes are over up to 10,000 frames. Times are on one
+thread, with up to 2,000 items.
 """
 
+from collections.abc import Callable
 from functools import partial
 from statistics import mean
 from typing import Any
@@ -15,16 +17,18 @@ import numpy as np
 import zstandard
 
 from harness.measure import argument_parser, microseconds, steady_timing, take_turns, write_json
-from harness.tensors import FLOAT_IMAGES, OTHER_TENSORS, pictures
+from harness.tensors import FLOAT_IMAGES, ITEMS, OTHER_TENSORS, one_hot_vectors, pictures
 from torchxb import TensorBuffer
 
 BATCH, LIBRARY_ITEMS = 256, 100
 
 
-def filled(items: np.ndarray) -> tuple[TensorBuffer, dict[str, float]]:
-    buffer = TensorBuffer(len(items), seed=0)
-    time = microseconds(buffer.extend, items)
-    return buffer, {"torchxb": buffer.stats().held_bytes / len(items), "extend": time / len(items)}
+def bytes_an_item(frames: np.ndarray, convert: Callable[[np.ndarray], np.ndarray]) -> float:
+    """What these take once converted, which is done a part at a time to save memory."""
+    buffer = TensorBuffer(len(frames))
+    for start in range(0, len(frames), ITEMS):
+        buffer.extend(convert(frames[start : start + ITEMS]))
+    return buffer.stats().held_bytes / len(frames)
 
 
 def library_bytes(items: np.ndarray) -> dict[str, float]:
@@ -38,7 +42,9 @@ def library_bytes(items: np.ndarray) -> dict[str, float]:
 
 
 def measure(items: np.ndarray, rounds: int) -> dict[str, Any]:
-    buffer, figures = filled(items)
+    buffer = TensorBuffer(len(items), seed=0)
+    time = microseconds(buffer.extend, items)
+    figures = {"torchxb": buffer.stats().held_bytes / len(items), "extend": time / len(items)}
     if buffer[np.arange(len(items))].numpy().tobytes() != items.tobytes():
         raise RuntimeError("the buffer did not give back what it was given")
     rng = np.random.default_rng(0)
@@ -47,7 +53,7 @@ def measure(items: np.ndarray, rounds: int) -> dict[str, Any]:
         "np.take": lambda: np.take(items, rng.integers(len(items), size=BATCH), axis=0),
     }
     (field,) = buffer.stats().fields.values()
-    chosen = {"filter": getattr(field, "filter", None), "codec": field.codec}
+    chosen = {"filter": field.filter, "codec": field.codec}
     sizes = {"raw": items[0].nbytes} | library_bytes(items)
     return chosen | sizes | figures | take_turns(calls, rounds)
 
@@ -63,7 +69,7 @@ def show(name: str, row: dict[str, Any], mark: str) -> None:
 
 def main() -> None:
     parser = argument_parser(__doc__)
-    parser.add_argument("--rounds", type=int, default=40)
+    parser.add_argument("--rounds", type=int, default=25)
     parser.add_argument("--only", default="", help="a part of the workloads' names")
     args = parser.parse_args()
     steady_timing()
@@ -71,14 +77,20 @@ def main() -> None:
     for name, (scene, is_channels_first, to_floats) in FLOAT_IMAGES.items():
         if args.only in name:
             frames = pictures(scene, is_channels_first)
-            images[name] = measure(to_floats(frames), args.rounds)
-            images[name]["8-bit"] = filled(frames)[1]["torchxb"]
+            images[name] = measure(to_floats(frames[:ITEMS]), args.rounds) | {
+                "torchxb": bytes_an_item(frames, to_floats),
+                "8-bit": bytes_an_item(frames, np.asarray),
+            }
             show(name, images[name], "8-bit")
     for name, make in OTHER_TENSORS.items():
         if args.only in name:
             others[name] = measure(make(), args.rounds)
             show(name, others[name], "zstd/3")
-    write_json(args.json, {"images": images, "others": others}, "zstandard", "blosc2")
+    vectors = one_hot_vectors()
+    one_hot = {"raw": vectors[0].nbytes, "torchxb": bytes_an_item(vectors, np.asarray)}
+    print(f"One-hot vectors are {one_hot['raw'] / one_hot['torchxb']:.0f} times smaller")
+    results = {"images": images, "others": others, "one-hot": one_hot}
+    write_json(args.json, results, "zstandard", "blosc2")
 
 
 if __name__ == "__main__":

@@ -1,13 +1,11 @@
 """The colour scenes' memory, beside PNG and lossless WebP as marks for what is possible.
 
     python benchmarks/benchmark_pictures.py
-    python benchmarks/benchmark_pictures.py --baseline 9f9bf85 ../that-checkout    # built in place
 
 Nothing is timed. benchmark_peers.py has the speeds.
 """
 
 import io
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -19,8 +17,8 @@ from PIL import Image
 from harness.measure import argument_parser, write_json
 from harness.scenes import SCENES
 from harness.workload import N_ENVS, SCENE_STEPS, SHORT_SCENES, recording
+from torchxb import TensorBuffer
 
-HERE = Path(__file__).resolve().parent
 FORMATS = {"PNG": {"optimize": True}, "WebP": {"lossless": True}}
 FRAMES = 100  # of each scene, evenly spaced, for those formats
 
@@ -37,28 +35,36 @@ def picture_bytes(frames: np.ndarray) -> dict[str, float]:
     return {"raw": frames[0].nbytes} | sizes
 
 
-def resident_bytes(scene: str, checkout: Path) -> float:
-    """What a transition takes with that checkout's torchxb, in a new process."""
-    path = os.pathsep.join(map(str, [checkout, checkout / "kernels", HERE]))
+def resident_bytes(scene: str) -> float:
+    """What a transition takes, in a new process."""
     command = [sys.executable, "-m", "harness.footprint", scene]
-    return float(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": path}))
+    return float(subprocess.check_output(command, cwd=Path(__file__).parent))
+
+
+def with_sensor_noise(frames: np.ndarray) -> dict[str, float]:
+    """The sizes with up to two levels of noise added, which are fresh for each frame."""
+    noise = np.random.default_rng(0).integers(-2, 3, frames.shape, np.int16)
+    noisy = (frames + noise).clip(0, 255).astype(np.uint8).reshape(-1, *frames.shape[2:])
+    buffer = TensorBuffer(len(noisy) - N_ENVS, streams=N_ENVS)
+    buffer.extend({"obs": noisy[:-N_ENVS], "next_obs": noisy[N_ENVS:]})
+    return picture_bytes(noisy) | {"torchxb": buffer.stats().held_bytes / len(buffer)}
 
 
 def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("--scenes", nargs="+", choices=SCENES, default=list(SCENES))
-    parser.add_argument("--baseline", nargs=2, metavar=("NAME", "PATH"), help="another checkout")
     args = parser.parse_args()
-    baseline, path = args.baseline or (None, "")
-    checkouts = {"torchxb": HERE.parent} | ({baseline: Path(path)} if baseline else {})
-    scenes = {}
+    results: dict[str, dict[str, dict[str, float]]] = {"scenes": {}, "noisy": {}}
     for scene in args.scenes:
         with np.load(recording(scene, N_ENVS, SHORT_SCENES.get(scene, SCENE_STEPS))) as file:
-            sizes = picture_bytes(np.concatenate(file["frames"]))
-        sizes |= {name: resident_bytes(scene, path.resolve()) for name, path in checkouts.items()}
-        scenes[scene] = sizes
-        print(f"{scene:17}", *(f"{name} {size:7,.0f} " for name, size in sizes.items()), flush=True)
-    write_json(args.json, {"baseline": baseline, "scenes": scenes}, "pillow")
+            frames = file["frames"]
+        sizes = picture_bytes(np.concatenate(frames)) | {"torchxb": resident_bytes(scene)}
+        results["scenes"][scene] = sizes
+        if scene == "Video":
+            results["noisy"]["Video, with noise"] = with_sensor_noise(frames)
+    for name, sizes in (results["scenes"] | results["noisy"]).items():
+        print(f"{name:17}", *(f"{key} {size:7,.0f} " for key, size in sizes.items()))
+    write_json(args.json, results, "pillow")
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ MEAN, STD = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
 def pictures(name: str, is_channels_first: bool) -> np.ndarray:
     steps = GAME_STEPS if name == "MsPacman" else SHORT_SCENES.get(name, SCENE_STEPS)
     with np.load(recording(name, N_ENVS, steps)) as file:
-        frames = np.concatenate(file["frames"][: ITEMS // N_ENVS].swapaxes(0, 1))
+        frames = np.concatenate(file["frames"][:SCENE_STEPS].swapaxes(0, 1))
     return np.ascontiguousarray(np.moveaxis(frames, -1, 1)) if is_channels_first else frames
 
 
@@ -117,6 +117,10 @@ def padded_tokens() -> np.ndarray:
     shares = 1 / np.arange(1, 50_001)
     tokens = rng.choice(len(shares), (ITEMS, 512), p=shares / shares.sum()) + 1
     return np.where(np.arange(512) < rng.integers(20, 300, (ITEMS, 1)), tokens, 0)
+
+
+def one_hot_vectors() -> np.ndarray:
+    return np.eye(2_000, dtype=np.float32)[np.random.default_rng(0).integers(2_000, size=ITEMS)]
 
 
 OTHER_TENSORS: dict[str, Callable[[], np.ndarray]] = {
