@@ -81,7 +81,8 @@ class EncoderConfig:
         if self.image is None:
             return Kind.KEY if self.kind == Kind.PIXEL_KEY else self.kind
         is_colour = self.stored_form[1] == 1 and self.image.channels > 1
-        return Kind.PIXEL_KEY if self.is_auto and is_colour else self.kind
+        prefers_pixel = is_colour or (self.filter and self.filter.prefers_pixel)
+        return Kind.PIXEL_KEY if self.is_auto and prefers_pixel else self.kind
 
     def can_resume(self, key: "StoredKey") -> bool:
         """Whether the key's frame was stored in the form that this encoder stores frames in."""

@@ -162,6 +162,10 @@ def test_stacks_of_every_layout_come_back(run_program):
     assert run_program("test-stacks") > 900
 
 
+def test_filters_are_undone_at_every_length_and_alignment(run_program):
+    assert run_program("test-filters") > 1000
+
+
 @pytest.mark.parametrize("compiler", [["gcc"], ["clang"], ARM_GCC, ARM_CLANG], ids=" ".join)
 def test_all_sources_compile_without_warnings(compiler):
     sources = [path for path in SOURCES.rglob("*.c") if path.parent.name != "python"]

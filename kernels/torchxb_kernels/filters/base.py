@@ -43,6 +43,11 @@ class Filter(ABC):
         return np.dtype(f"<u{self.itemsize}")
 
     @property
+    def prefers_pixel(self) -> bool:
+        """Whether streams should start with the pixel codec even if the stored frames are grey."""
+        return False
+
+    @property
     @abstractmethod
     def name(self) -> str:
         """As `stats()` shows it."""

@@ -22,6 +22,7 @@ from torchxb_kernels.filters.base import Filter
 from torchxb_kernels.image import find_image
 
 SLOTS = 256
+_MOST_LABELS = 32  # With so few values, the pixel codec's palettes take a third less than rle.
 _PROBED_NUMBERS = 4096  # So many usually show that there are too many values, without a long sort.
 
 
@@ -46,6 +47,10 @@ class Table(Filter):
         if len(tables) == 2 and tables[1].value_count < 0.9 * tables[0].value_count:
             del tables[0]
         return [*tables]
+
+    @property
+    def prefers_pixel(self) -> bool:
+        return self.value_count <= _MOST_LABELS
 
     @property
     def value_count(self) -> int:

@@ -6,8 +6,7 @@ typedef struct {
     int has_advanced; /* whether `advance` has been run on the one after those, with these two results: */
     int is_shifted;
     uint8_t *frame;
-    uint8_t *stored; /* that frame after the filter, if `is_stored` */
-    int is_stored;
+    int is_stored; /* whether the stream's `stored` has that frame */
     FrameDraft record;
 } Draft;
 
@@ -18,6 +17,8 @@ typedef struct {
     uint64_t wave; /* the last that it was in */
     uint8_t *memory;
     uint8_t *last, *newest; /* the last observation as it arrived, and the last frame written */
+    uint8_t *stored;        /* the last frame that was filtered */
+    int has_stored_newest;  /* whether that is `newest` */
     Link links[MAX_FRAMES], newest_link;
     uint64_t stack_at; /* 0 when there is none */
     uint64_t oldest;   /* the oldest offset that any of this leads to */
@@ -35,7 +36,7 @@ struct Encoder {
     Stream *streams;
     Block block;
     FrameEncoder frames;
-    uint8_t *memory, *frame, *stored; /* `stored` is `frame` after the filter */
+    uint8_t *memory, *frame;
     Link description; /* of the filter as it now is, or zeros if it must be written again */
     /* Set over the bytes that move from one observation to the next, for short periods. */
     uint8_t shift_mask[MASK_BYTES];
@@ -52,13 +53,12 @@ Encoder *txb_encoder_new(const EncoderConfig *config) {
     e->config = *config;
     e->frame_bytes = config->item_bytes / split->frames;
     e->streams = calloc(config->streams, sizeof *e->streams);
-    e->memory = calloc(1, 64 + 3 * padded(e->frame_bytes));
+    e->memory = calloc(1, 64 + 2 * padded(e->frame_bytes));
     if (!e->streams || !e->memory) {
         txb_encoder_free(e);
         return NULL;
     }
     e->frame = first_buffer(e->memory);
-    e->stored = e->frame + 2 * padded(e->frame_bytes);
     e->block.page_bytes = config->page_bytes;
     e->frames = (FrameEncoder){
         .isa = config->isa, .codec = config->codec, .length = e->frame_bytes, .reach = config->reach,
@@ -86,11 +86,13 @@ void txb_encoder_free(Encoder *e) {
 }
 
 static int allocate_stream(const Encoder *e, Stream *s) {
-    s->memory = calloc(1, 64 + 2 * padded(e->frame_bytes) + padded(e->config.item_bytes));
+    const size_t stored = padded(e->frames.length);
+    s->memory = calloc(1, 64 + padded(e->frame_bytes) + padded(e->config.item_bytes) + (e->config.filter ? 2 : 1) * stored);
     if (!s->memory) return 0;
     s->newest = first_buffer(s->memory);
     s->history.key = s->newest + padded(e->frame_bytes);
-    s->last = s->history.key + padded(e->frame_bytes);
+    s->last = s->history.key + stored;
+    s->stored = e->config.filter ? s->last + padded(e->config.item_bytes) : NULL;
     return 1;
 }
 
@@ -134,30 +136,35 @@ static void swap(uint8_t **a, uint8_t **b) {
 
 static int is_zeros(const uint8_t *frame, size_t length) { return frame[0] == 0 && memcmp(frame, frame + 1, length - 1) == 0; }
 
-/* Filters `e->frame` into `e->stored`. Returns 0, DOES_NOT_FIT or a negative error. */
-static int apply_filter(Encoder *e) {
-    OwnFilter *own = e->config.filter;
-    const FilterLoops *loops = &e->config.isa->filters[own->filter.number];
-    const size_t count = e->frame_bytes / own->filter.itemsize;
-    if (loops->apply(e->stored, e->frame, count, &own->filter)) return 0;
-    int status = e->config.extend(e->config.codec.context, own, e->frame, e->frame_bytes);
+/* Returns 0 if the filter cannot hold the frame. */
+static int apply_filter(const Encoder *e, Stream *s, const uint8_t *frame) {
+    const Filter *filter = &e->config.filter->filter;
+    const uint8_t *last = s->has_stored_newest ? s->newest : NULL;
+    s->has_stored_newest = 0;
+    return e->config.isa->filters[filter->number].apply(s->stored, frame, last, e->frame_bytes / filter->itemsize, filter);
+}
+
+/* Filters `e->frame`, and has the filter extended if need be. Returns 0, DOES_NOT_FIT or a negative error. */
+static int filter_frame(Encoder *e, Stream *s) {
+    if (apply_filter(e, s, e->frame)) return 0;
+    int status = e->config.extend(e->config.codec.context, e->config.filter, e->frame, e->frame_bytes);
     if (status < 0) return status;
     if (status) e->description.at = 0;
-    return status && loops->apply(e->stored, e->frame, count, &own->filter) ? 0 : DOES_NOT_FIT;
+    return status && apply_filter(e, s, e->frame) ? 0 : DOES_NOT_FIT;
 }
 
 /* Links `e->frame` to the newest frame if it repeats that, to nothing if it is stored as zeros, or else to
- * a new record. Returns as apply_filter does. */
+ * a new record. Returns as filter_frame does. */
 static int link_frame(Encoder *e, Stream *s, const Draft *draft, Link *link) {
     if (!s->newest_link.at || memcmp(e->frame, s->newest, e->frame_bytes) != 0) {
-        const int is_stored = draft && draft->is_stored;
-        const uint8_t *stored = is_stored ? draft->stored : e->config.filter ? e->stored : e->frame;
-        int status = e->config.filter && !is_stored ? apply_filter(e) : 0;
+        const uint8_t *stored = s->stored ? s->stored : e->frame;
+        int status = s->stored && !(draft && draft->is_stored) ? filter_frame(e, s) : 0;
         if (status) return status;
         if (is_zeros(stored, e->frames.length)) return *link = (Link){0, 0}, 0;
         e->frames.draft = draft ? &draft->record : NULL;
         if ((status = txb_write_frame(&e->frames, &s->history, stored, &s->newest_link))) return status;
         swap(&s->newest, &e->frame);
+        s->has_stored_newest = 1;
     }
     *link = s->newest_link;
     return 0;
@@ -258,11 +265,11 @@ static int is_repeat(const Encoder *e, const Stream *s, const uint8_t *observati
 
 static void allocate_drafts(Encoder *e) {
     const size_t buffer = padded(e->frame_bytes);
-    const size_t count = smaller(smaller(MAX_DRAFTS, e->config.streams), DRAFT_MEMORY / (3 * buffer) + 4);
-    if (!(e->drafts = calloc(1, count * (sizeof(Draft) + 3 * buffer) + 64))) return;
+    const size_t count = smaller(smaller(MAX_DRAFTS, e->config.streams), DRAFT_MEMORY / (2 * buffer) + 4);
+    if (!(e->drafts = calloc(1, count * (sizeof(Draft) + 2 * buffer) + 64))) return;
     uint8_t *next = first_buffer((uint8_t *)(e->drafts + count));
-    for (e->draft_count = 0; e->draft_count < count; next += 3 * buffer)
-        e->drafts[e->draft_count++] = (Draft){.frame = next, .stored = next + buffer, .record.payload = next + 2 * buffer};
+    for (e->draft_count = 0; e->draft_count < count; next += 2 * buffer)
+        e->drafts[e->draft_count++] = (Draft){.frame = next, .record.payload = next + buffer};
 }
 
 size_t txb_encoder_plan_wave(Encoder *e, const int64_t *streams, size_t count, size_t spacing) {
@@ -294,11 +301,8 @@ void txb_encoder_draft(const Encoder *e, size_t stream, const uint8_t *observati
     draft->is_shifted = advance(e, s, observation, draft->frame);
     /* If the older frames are new too, they will have changed the stream's key before this one's turn. */
     if (e->config.split.frames > 1 && !(draft->is_shifted && s->stack_at)) return;
-    const Filter *filter = e->config.filter ? &e->config.filter->filter : NULL;
-    if (filter)
-        draft->is_stored = e->config.isa->filters[filter->number].apply(draft->stored, draft->frame,
-                                                                        e->frame_bytes / filter->itemsize, filter);
-    if (!filter || draft->is_stored) txb_draft_frame(&e->frames, &s->history, filter ? draft->stored : draft->frame, &draft->record);
+    if (s->stored && !(draft->is_stored = apply_filter(e, s, draft->frame))) return;
+    txb_draft_frame(&e->frames, &s->history, s->stored ? s->stored : draft->frame, &draft->record);
 }
 
 int64_t txb_encoder_add(Encoder *e, size_t stream, const uint8_t *observation) {

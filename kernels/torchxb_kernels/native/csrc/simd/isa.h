@@ -30,8 +30,9 @@ typedef struct {
 
 /* One filter's loops, for frames of `count` numbers. They stay within both frames. */
 typedef struct {
-    /* Returns 0 if the filter cannot hold the frame. */
-    int (*apply)(uint8_t *stored, const uint8_t *frame, size_t count, const Filter *filter);
+    /* Returns 0 if the filter cannot hold the frame. Unless `last` is null, `stored` has the result for that
+     * frame already, so what has not changed may be skipped. */
+    int (*apply)(uint8_t *stored, const uint8_t *frame, const uint8_t *last, size_t count, const Filter *filter);
     void (*undo)(uint8_t *frame, const uint8_t *stored, size_t count, const Filter *filter, int streaming);
     int can_stream; /* whether `undo` heeds `streaming`, and writes past the cache */
 } FilterLoops;

@@ -14,6 +14,7 @@ enum { PLANE_BLOCK = 512 }; /* numbers; their differences stay in the first-leve
         const size_t size = bits / 8, both = left + above;                                                        \
         const Number bias = (Number)0x8080808080808080;                                                           \
         Number block[PLANE_BLOCK];                                                                                \
+        uint8_t bytes[bits / 8][PLANE_BLOCK];                                                                     \
         for (size_t start = 0; start < count; start += PLANE_BLOCK) {                                             \
             const size_t n = smaller(PLANE_BLOCK, count - start);                                                 \
             const uint8_t *at = frame + start * size;                                                             \
@@ -25,8 +26,9 @@ enum { PLANE_BLOCK = 512 }; /* numbers; their differences stay in the first-leve
                 block[i] -= load##bits(at + i * size - left * size) + load##bits(at + i * size - above * size) -  \
                             load##bits(at + i * size - both * size);                                              \
             for (i = 0; above && i < n; i++) block[i] = (Number)(block[i] + bias) ^ bias;                         \
-            for (size_t byte = 0; byte < size; byte++)                                                            \
-                for (i = 0; i < n; i++) planes[byte * count + start + i] = (uint8_t)(block[i] >> 8 * byte);       \
+            for (i = 0; i < n; i++)                                                                               \
+                UNROLLED for (size_t byte = 0; byte < size; byte++) bytes[byte][i] = ((uint8_t *)block)[i * size + byte];\
+            for (size_t byte = 0; byte < size; byte++) memcpy(planes + byte * count + start, bytes[byte], n);     \
         }                                                                                                         \
     }                                                                                                             \
                                                                                                                   \
@@ -34,16 +36,13 @@ enum { PLANE_BLOCK = 512 }; /* numbers; their differences stay in the first-leve
                                   size_t left, size_t above) {                                                    \
         typedef uint##bits##_t Number;                                                                            \
         const size_t size = bits / 8;                                                                             \
-        const Number bias = above ? (Number)0x8080808080808080 : 0;                                               \
-        for (size_t i = 0; i < count; i++) {                                                                      \
-            Number number = 0;                                                                                    \
-            UNROLLED for (size_t byte = 0; byte < size; byte++) number |= (Number)planes[byte * count + i] << 8 * byte; \
-            store##bits(frame + i * size, (Number)((number ^ bias) - bias));                                      \
-        }                                                                                                         \
+        const Number bias = (Number)0x8080808080808080;                                                           \
+        for (size_t i = 0; i < count; i++)                                                                        \
+            UNROLLED for (size_t byte = 0; byte < size; byte++) frame[i * size + byte] = planes[byte * count + i];\
         for (size_t channel = 0; above && channel < left; channel++) {                                            \
             Number sum = 0;                                                                                       \
             UNROLLED for (size_t i = channel; i < count; i += left)                                               \
-                store##bits(frame + i * size, sum += load##bits(frame + i * size));                               \
+                store##bits(frame + i * size, sum += (Number)((load##bits(frame + i * size) ^ bias) - bias));     \
         }                                                                                                         \
         for (uint8_t *row = frame + above * size; above && row < frame + count * size; row += above * size)       \
             for (size_t at = 0; at < above * size; at += size)                                                    \
@@ -53,8 +52,9 @@ DEFINE_PLANES(16)
 DEFINE_PLANES(32)
 DEFINE_PLANES(64)
 
-TARGET static int split_planes(uint8_t *stored, const uint8_t *frame, size_t count, const Filter *filter) {
+TARGET static int split_planes(uint8_t *stored, const uint8_t *frame, const uint8_t *last, size_t count, const Filter *filter) {
     const size_t size = filter->itemsize;
+    (void)last;
     (size == 2 ? split16 : size == 4 ? split32 : split64)(stored, frame, count, filter->channels,
                                                           filter->channels * filter->span);
     return 1;
