@@ -22,9 +22,10 @@ def linux():
 def afresh(monkeypatch):
     """No back end has been examined, and no warning given."""
     monkeypatch.setattr(_errors, "_warned", set())
-    choice.forget()
+    monkeypatch.setattr(choice, "_problems", {})
+    choice._prepare.cache_clear()
     yield
-    choice.forget()
+    choice._prepare.cache_clear()
 
 
 @pytest.fixture

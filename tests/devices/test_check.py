@@ -158,10 +158,8 @@ def _plant_in_nvcomp(monkeypatch, request):
 
 
 def _plant_in_mirror(monkeypatch, request):
-    def spoil(mirror, update, upload):
-        for _, at, size in update.pieces:
-            data = mirror.bytes[at : at + size]
-            data[data == 120] = 121  # the maze's walls
+    def spoil(mirror, landing):
+        mirror.bytes[mirror.bytes == 120] = 121  # the maze's walls
 
     plant(monkeypatch, Mirror, "apply", spoil)
 

@@ -112,6 +112,10 @@ def test_a_huge_batch_is_staged_in_pageable_memory(machine):
     buffer = holding(frames := noise(2, 1000, 1000), backend="native")
     assert_same_bits(buffer[[0, 1] * 19][-2:].cpu().numpy(), frames)
     assert machine.locked_bytes < 1 << 20
+    for _ in range(2):  # The first of these finds that the buffer is now far too large.
+        machine.count_afresh()
+        buffer[0]
+    assert machine.syncs == 0
 
 
 @allow_forks

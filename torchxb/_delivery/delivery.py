@@ -33,7 +33,7 @@ class Delivery:
         guard: Guard,
         in_epochs: bool,
     ) -> None:
-        """With no `device`, as after loading, nothing is probed or pinned before a sample."""
+        """With no `device`, as after loading, nothing is checked or pinned before a sample."""
         self._options = options
         self._kernels = kernels
         self.outputs = Outputs(kernels)
@@ -68,14 +68,14 @@ class Delivery:
 
     def release_pinned(self) -> None:
         """Unpins the pages that have been dropped. The next sample or new page would do so too."""
-        self._pinner.release_all_returned()
+        self._pinner.release_unread(may_wait=True)
 
     def backend(self, field: FieldReader, device: torch.device, codecs: str) -> str:
         """The names of whoever decodes this field, whose `codecs` are joined by "+"."""
         host = self._kernels.NAME
         try:
             route = self.route_to(device)
-        except (AssertionError, ImportError, RuntimeError):  # as torch says that a device is absent
+        except (AssertionError, ImportError, RuntimeError):  # The device is absent.
             return host
         if route is None or self._choice is None or route.narrows(field.spec.dtype):
             return host
@@ -105,7 +105,7 @@ class Delivery:
         """None if batches for that device are simply decoded on the host."""
         target, self._last_asked = resolved(device), None
         if target != self._device:
-            torch.empty(0, device=target)  # an absent device is not a back end's fault
+            torch.empty(0, device=target)  # An absent device raises here, and not in a self-check.
             choice, route = self._choose(target), None
             if target.type != "cpu" or choice.has_backends:
                 link, is_resident = Link(target, self._pinner), self._options.storage == "device"

@@ -1,10 +1,11 @@
-"""The back ends that decode on a device. Each is a module like `DeviceKernels`.
+"""The back ends that decode on a device. Each is a module with a `prepare(device) -> Kernels`.
 
-They only queue work, on the device's current stream, and never wait for it.
+That raises AbsentError for the wrong device, and compiles nothing before the first launch. The
+kernels only queue work, on the device's current stream, and never wait for it.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -28,13 +29,6 @@ class Kernels(NamedTuple):
 
 class AbsentError(RuntimeError):
     """A back end is not installed, or is not for this device. It is not broken."""
-
-
-class DeviceKernels(Protocol):
-    """Importing one raises ModuleNotFoundError if its library is not installed."""
-
-    def prepare(self, device: torch.device, /) -> Kernels:
-        """Raises AbsentError for the wrong device. It compiles nothing before the first launch."""
 
 
 def rows_of(section: Section, plan: Tensor, fields: tuple[str, ...]) -> Tensor:

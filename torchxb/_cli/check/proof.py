@@ -28,7 +28,7 @@ def wrong_bytes(setup: Setup, scene: str, device: torch.device, laps: int) -> in
     the bytes are right but came another way than the setup's.
     """
     film = observations(scene)
-    # With other draws for each, memory that an earlier proof freed cannot hold the answer.
+    # Each proof has draws of its own, so memory that an earlier proof freed cannot hold the answer.
     seed = zlib.crc32(f"{setup} {scene}".encode())
     buffer = TensorBuffer(_CAPACITY, seed=seed, **setup.options(device))
     store = ring_of(buffer).table.store

@@ -12,7 +12,7 @@ from torchxb._core.backends import DEVICE_BACKENDS, BackendUnavailableError
 from torchxb._core.errors import warn_once
 from torchxb._delivery.device import self_check
 from torchxb._delivery.device.link import refuse_graph_capture
-from torchxb_kernels.device import AbsentError, DeviceKernels, Fetch, Kernels
+from torchxb_kernels.device import AbsentError, Fetch, Kernels
 
 _PREFERRED = ("triton", "metal", "torch", "nvcomp")  # what "auto" considers, the best first
 _FOR_DEVICE_TYPE = {"triton": "cuda", "nvcomp": "cuda", "metal": "mps"}
@@ -101,7 +101,7 @@ def is_present(name: str, device: torch.device) -> bool:
     """Whether a back end is installed and is for this device. It may still be broken."""
     try:
         _prepare(name, device)
-    except Exception as error:  # `_examine` reports any other
+    except Exception as error:  # Any other error means broken, which `_examine` reports.
         return not isinstance(error, AbsentError)
     return True
 
@@ -136,12 +136,6 @@ def resolved(device: torch.device) -> torch.device:
     return device
 
 
-def forget() -> None:
-    """Makes every back end be built and checked again."""
-    _problems.clear()
-    _prepare.cache_clear()
-
-
 @cache
 def _prepare(name: str, device: torch.device) -> Kernels:
     backend = DEVICE_BACKENDS[name]
@@ -151,7 +145,7 @@ def _prepare(name: str, device: torch.device) -> Kernels:
         if error.name not in ("triton", "nvidia"):
             raise
         raise AbsentError(f"it is not installed ({backend.install})") from None
-    return cast(DeviceKernels, module).prepare(device)
+    return cast(Kernels, module.prepare(device))
 
 
 def _examine(name: str, device: torch.device, subject: str) -> str | None:

@@ -9,7 +9,7 @@ from torchxb_kernels.plan import kind_bits
 
 
 class Backends(Protocol):
-    """What is asked of `choice.Choice`, and only when a batch needs it."""
+    """The part of `choice.Choice` that a route uses. Each call may compile and check a kernel."""
 
     def kernels(self, codec: str, /) -> Kernels | None: ...
 
@@ -19,7 +19,7 @@ class Backends(Protocol):
 class Decoders:
     def __init__(self, backends: Backends) -> None:
         self.kinds = 0  # a bit for each kind that the device is known to decode
-        self.by_kind: dict[int, Kernels] = {}  # and so for each section of a plan
+        self.by_kind: dict[int, Kernels] = {}  # A section of a plan is known by a kind, too.
         self._backends = backends
         self._by_codec: dict[str, Kernels | None] = {}
 
@@ -45,7 +45,7 @@ class Decoders:
             self._by_codec[codec] = kernels
         return self._by_codec[codec]
 
-    def meet(self, unknown_kinds: list[int]) -> bool:
+    def look_for(self, unknown_kinds: list[int]) -> bool:
         """Looks for the decoders of these kinds. Returns whether the device now decodes more."""
         before = self.kinds
         for kind in Kind:

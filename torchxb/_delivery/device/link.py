@@ -24,8 +24,9 @@ from torchxb_kernels.plan import Plan
 
 MOST_IN_FLIGHT = 4  # a host that is further ahead of its device gains nothing
 _FIRST_STAGING_BYTES = 1 << 16
-_MOST_PINNED_STAGING_BYTES = 1 << 25  # A larger batch goes up from pageable memory.
-_ALWAYS_KEPT_BYTES = 1 << 26  # A larger buffer is replaced once batches need far less.
+# A larger staging buffer is not pinned. It, or a larger landing tensor, is replaced by a smaller
+# one once batches need far less.
+_MOST_USUAL_BYTES = 1 << 25
 
 
 class Staging(Arena):
@@ -50,7 +51,7 @@ class Staging(Arena):
 
     def _allocate(self, size: int) -> Bytes:
         size = 1 << (size - 1).bit_length()  # as torch would round it
-        is_huge = size > _MOST_PINNED_STAGING_BYTES
+        is_huge = size > _MOST_USUAL_BYTES
         memory = np.empty(size, np.uint8) if is_huge else self._pinner.allocate(size)
         self._is_readable, self.address = None, memory.ctypes.data
         return memory
@@ -82,8 +83,7 @@ class Link:
         self.landing = empty_bytes(0, device)
         self._landing_bytes = 0
         self._pinner = pinner
-        self._is_queued = device.type == "cuda"
-        self.gpu = device.index if self._is_queued else None
+        self.gpu = device.index if device.type == "cuda" else None  # Only there are copies queued.
         self._ring: deque[Staging] = deque()  # the least recently sent first
         # Not a `torch.Stream`, whose events make a context on GPU 0 when they are destroyed.
         self._stream: torch.cuda.Stream | None = None
@@ -95,7 +95,7 @@ class Link:
 
         `resident` lists the other tensors on the device that earlier batches have used.
         """
-        if self._is_queued:
+        if self.gpu is not None:
             refuse_graph_capture()
             # Triton asks for the handle in the same way. A `Stream` takes microseconds to make.
             handle = torch._C._cuda_getCurrentRawStream(self.gpu)
@@ -108,7 +108,7 @@ class Link:
                 ring.appendleft(Staging(self._pinner))
             elif (fence := ring[0].fence) is not None:
                 fence.synchronize()
-        if len(ring[0].bytes) > max(_ALWAYS_KEPT_BYTES, 8 * ring[0].used):  # after one huge batch
+        if len(ring[0].bytes) > max(_MOST_USUAL_BYTES, 8 * ring[0].used):
             ring[0] = Staging(self._pinner)
         self._pinner.release_unread()
         return ring[0]
@@ -125,20 +125,20 @@ class Link:
 
     def has_room(self, size: int) -> bool:
         """Whether the landing tensor suits this size. If not, this replaces it."""
-        if size <= self._landing_bytes <= max(_ALWAYS_KEPT_BYTES, 8 * size):
+        if size <= self._landing_bytes <= max(_MOST_USUAL_BYTES, 8 * size):
             return True
         size = 1 << (size - 1).bit_length()
-        self._landing_bytes = 0  # in case Ctrl-C parts the next two lines
+        self._landing_bytes = 0  # This keeps the two in step if Ctrl-C comes after the next line.
         self.landing = empty_bytes(size, self.device)
         self._landing_bytes = size
         return False
 
     def is_pageable(self, staging: Staging) -> bool:
         """Whether this buffer is not pinned, on a device that would gain from that."""
-        return self._is_queued and staging.bytes.base is None
+        return self.gpu is not None and staging.bytes.base is None
 
     def page_addresses(self, table: PageTable) -> Refs:
-        """The `places` of a `Source` whose pinned pages the GPU is to read."""
+        """For each row of the table, where the GPU can read that page in place, or 0."""
         known = self._addresses.get(table)
         if known is None:
             known = self._addresses[table] = _PageAddresses()
@@ -160,7 +160,7 @@ class Link:
 
     def send_page(self, page: Bytes, start: int, target: torch.Tensor) -> None:
         source = _as_tensor(page)[start : start + target.shape[0]]
-        target.copy_(source, non_blocking=self._is_queued)
+        target.copy_(source, non_blocking=self.gpu is not None)
 
 
 def refuse_graph_capture() -> None:

@@ -70,7 +70,7 @@ class Pinner:
 
     def allocate(self, size: int) -> Bytes:
         self.release_unread()
-        if not self.pins or self.device is None:
+        if not self.pins:
             return np.empty(size, np.uint8)
         try:
             with torch.cuda.device(self.device):
@@ -99,10 +99,12 @@ class Pinner:
         """Whether this is an allocation of ours that the current GPU reads at the same address."""
         return address in self._loans and device_address(address) == address
 
-    def release_unread(self) -> None:
-        """Frees the memory of arrays that have gone, unless a kernel may still read it."""
+    def release_unread(self, may_wait: bool = False) -> None:
+        """Frees the memory of arrays that have gone, once no kernel can still read it."""
         while self._returned:
             self._waiting.append((self.last_fence[0], self._returned.pop()))
+        if may_wait and self._waiting and (fence := self.last_fence[0]) is not None:
+            fence.synchronize()
         while self._waiting and ((fence := self._waiting[0][0]) is None or fence.query()):
             size = self._loans.pop(self._waiting.popleft()[1].memory.data_ptr()).memory.nbytes
             self.pinned_bytes -= size
@@ -110,12 +112,6 @@ class Pinner:
         if self._cached_bytes > _MOST_CACHED_BYTES and self._cached_bytes > self.pinned_bytes // 8:
             self._cached_bytes = 0
             _empty_cache()
-
-    def release_all_returned(self) -> None:
-        """Like `release_unread`, but waits for the kernels that may still read."""
-        if (self._returned or self._waiting) and (fence := self.last_fence[0]) is not None:
-            fence.synchronize()
-        self.release_unread()
 
     def move_to(self, device: torch.device) -> None:
         """Pins for another device from now on. A fence there says nothing of reads from here."""
@@ -173,22 +169,19 @@ def _empty_cache() -> None:
         empty()
 
 
-class _LastHolder:
-    """Stands for the arrays of a pinner that has gone, and goes with the last of them."""
-
-
 def _release_all(last_fence: list[Fence | None], loans: dict[int, _Loan]) -> None:
     """Frees the loans of a pinner that has gone, once their last reader is done."""
     (fence,) = last_fence
     if fence is not None and not fence.query():
         fence.synchronize()
     if sum(loan.memory.nbytes for loan in loans.values()) > _MOST_CACHED_BYTES:
-        # The garbage collector calls this before it frees the buffer's pages.
-        holder = _LastHolder()
-        weakref.finalize(holder, _empty_cache).atexit = False
+        # The garbage collector may free the pages only after this call. So each one holds a token,
+        # and the cache is emptied when the token goes.
+        token = np.empty(0)
+        weakref.finalize(token, _empty_cache).atexit = False
         while loans:
             if (array := loans.popitem()[1]()) is not None:
-                weakref.finalize(array, id, holder).atexit = False
+                weakref.finalize(array, id, token).atexit = False
 
 
 # Not a WeakSet: its callback is Python code, and a Ctrl-C that lands in a callback is lost.

@@ -17,11 +17,11 @@ from torchxb._core.backends import packer_of
 from torchxb._core.field import Field
 from torchxb._core.field_reader import FieldReader
 from torchxb._delivery.device.decoders import Backends, Decoders
-from torchxb._delivery.device.filtered import StagedFilter, stage_filters
 from torchxb._delivery.device.link import Link, Staging
-from torchxb._delivery.device.mirror import Mirror, Update
+from torchxb._delivery.device.mirror import Mirror
 from torchxb._delivery.device.whole import Span, stage_whole, torch_dtype
 from torchxb._delivery.selecting import take
+from torchxb_kernels.filters.on_device import Group, find_groups, undo
 from torchxb_kernels.format import KINDS, Kind
 from torchxb_kernels.interface import HostKernels
 from torchxb_kernels.page_table import PageTable
@@ -36,6 +36,9 @@ _shape_and_dtype = attrgetter("shape", "dtype")
 # How a batch's frames reached the device. Note [Plans] has the first three. "pageable" is staged
 # with nothing pinned, on CUDA, and "decoded" frames were decoded by the host and went up whole.
 Way: TypeAlias = Literal["fetched", "staged", "resident", "pageable", "decoded"]
+# An output as rows of bytes, those of its items that share a filter, and where that filter's arrays
+# lie in staging.
+_StagedFilter: TypeAlias = tuple[Tensor, Group, list[Span]]
 
 
 @dataclass
@@ -50,8 +53,8 @@ class _Part:
     out: Tensor | None
     # `Route._plan` sets the rest.
     records: Tensor | None = None  # a mirror's bytes, or None for the landing tensor
-    updates: Sequence[tuple[Mirror, Update]] = ()
-    filters: Sequence[StagedFilter] = ()
+    mirrors: Sequence[Mirror] = ()
+    filters: Sequence[_StagedFilter] = ()
 
 
 class Route:
@@ -147,8 +150,8 @@ class Route:
         return spans
 
     def _launch(self, part: _Part, plan: Plan, landing: Tensor) -> None:
-        for mirror, update in part.updates:
-            mirror.apply(update, landing)
+        for mirror in part.mirrors:
+            mirror.apply(landing)
             self.ways_taken.add("resident")
         records = landing if part.records is None else part.records
         out = landing if part.out is None else part.out
@@ -158,18 +161,21 @@ class Route:
                 decode(section, landing, records, landing)
             else:  # from scratch or records to the output
                 decode(section, landing, landing if section.kind == _RAW else records, out)
-        for staged in part.filters:
-            staged.undo(landing)
+        for items, group, spans in part.filters:
+            undo(items, group, [span.view_of(landing) for span in spans])
 
     def _plan(self, part: _Part, staging: Staging) -> Plan:
+        """Writes the part's plan to staging. `Packer.plan` says what `origin` is."""
         origin = self._link.landing.data_ptr() if part.out is None else 0
-        sources, part.updates = [], ()
+        sources, part.mirrors = [], ()
         for reader, members in part.fields.items():
             table, places, is_resident = reader.table, None, False
             # Pages that came from another process are read only once, so they get no mirror.
             if self._is_resident and isinstance(reader, Field):
-                mirror, is_resident = self._mirror_of(table), True
-                part.updates = *part.updates, (mirror, mirror.stage(reader, staging))
+                if (mirror := self._mirrors.get(table)) is None:
+                    mirror = self._mirrors[table] = Mirror(self._link, self._will_grow)
+                mirror.stage(reader, staging)
+                part.mirrors, is_resident = (*part.mirrors, mirror), True
                 places = mirror.places if part.out is not None else mirror.addresses()
                 # A field of nothing but zeros has no pages, and kernels take no empty tensors.
                 part.records = mirror.bytes if part.out is not None and table.pages else None
@@ -181,16 +187,8 @@ class Route:
         if self._has_met_filters:
             part.filters = self._stage_filters(part, staging)
         while True:
-            plan = self._packer.plan(
-                columns,
-                index,
-                sources,
-                part.outs,
-                decoders.kinds,
-                origin,
-                staging.bytes,
-                staging.used,
-            )
+            kinds, page, start = decoders.kinds, staging.bytes, staging.used
+            plan = self._packer.plan(columns, index, sources, part.outs, kinds, origin, page, start)
             if plan.has_filters and not self._has_met_filters:
                 # Their arrays must lie before the plan, which is therefore made again.
                 self._has_met_filters, part.filters = True, self._stage_filters(part, staging)
@@ -198,23 +196,26 @@ class Route:
             if not any(plan.unknown_kinds):
                 staging.extends_to(plan.end)
                 return plan
-            if decoders.meet(plan.unknown_kinds):
+            if decoders.look_for(plan.unknown_kinds):
                 continue
             # The host decodes what the device cannot, and the plan then reads that from staging.
             columns = self._host.take(columns, index) if index else columns
             index = part.records = None
             self.ways_taken.add("decoded")
-            for s, kinds in enumerate(plan.unknown_kinds):
-                if kinds:
+            for s, unknown in enumerate(plan.unknown_kinds):
+                if unknown:
                     sources[s] = self._gather(sources[s], columns, staging, origin)
 
-    def _stage_filters(self, part: _Part, staging: Staging) -> list[StagedFilter]:
+    def _stage_filters(self, part: _Part, staging: Staging) -> list[_StagedFilter]:
         staged = []
         for reader, members in part.fields.items():
             for c in members if reader.spec.dtype.itemsize > 1 else ():
                 refs = refs_of(part.columns[c])
                 refs = self._host.take([refs], part.rows)[0] if part.rows else refs
-                staged += stage_filters(self._host, reader.table, refs, part.tensors[c], staging)
+                for group in find_groups(self._host, reader.table, refs):
+                    items = part.tensors[c].view(-1).view(torch.uint8).view(refs.size, -1)
+                    spans = [Span(staging.put(a), a.shape, a.dtype) for a in group.arrays]
+                    staged.append((items, group, spans))
         return staged
 
     def _can_fetch(self, staging: Staging) -> bool:
@@ -248,12 +249,6 @@ class Route:
 
     def _resident_tensors(self) -> list[Tensor]:
         return [mirror.bytes for mirror in self._mirrors.values()]
-
-    def _mirror_of(self, table: PageTable) -> Mirror:
-        mirror = self._mirrors.get(table)
-        if mirror is None:
-            mirror = self._mirrors[table] = Mirror(self._link, self._will_grow)
-        return mirror
 
 
 def _side_by_side(sizes: list[int]) -> list[int]:

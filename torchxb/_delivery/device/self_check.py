@@ -31,11 +31,11 @@ _KINDS = {
     "lz4": (Kind.LZ4,) * 3 + (Kind.RAW,) * 2,
     "zstd": (Kind.ZSTD,) * 3 + (Kind.RAW,) * 2,
 }
-FETCH = "fetch"  # the subject that is no codec: reading pinned pages in place
+FETCH = "fetch"  # Passed in place of a codec, this checks the reading of pinned pages.
 
 
 class _Only(NamedTuple):
-    """Back ends for a route: one, for one codec. Raw frames go with rle."""
+    """Gives a route only the back end under test, for one codec. It copies raw frames if it can."""
 
     codec: str
     only: Kernels
@@ -56,7 +56,7 @@ def check(name: str, kernels: Kernels, subject: str, device: torch.device) -> No
     codec = "rle" if subject == FETCH else subject
     pinner = Pinner(device, is_wanted=subject == FETCH)
     link, host = Link(device, pinner), host_kernels("numpy")
-    # With other values for each, memory that an earlier check freed cannot hold the answer.
+    # Each check has its own values, so memory that an earlier one freed cannot hold the answer.
     rng = np.random.default_rng(zlib.crc32(f"{name} {subject}".encode()))
     cases = (
         (False, 1, Image(3, 0, 72, 40)),

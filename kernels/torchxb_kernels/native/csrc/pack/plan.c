@@ -32,7 +32,7 @@ static uint32_t fail(Planner *p, int status) {
 ALWAYS_INLINE uint32_t new_node(Planner *p, Source *source, uint64_t at, size_t length) {
     Node *node = extend(p, &p->nodes, sizeof *node);
     if (!node) return 0;
-    /* Field by field, since clearing the whole node would take a tenth of the planning. */
+    /* Only these members are set, since clearing the whole node would take a tenth of the planning. */
     node->source = source, node->at = at, node->length = (uint32_t)length;
     node->record.kind = KIND_RAW;
     node->base = node->frame = 0;
