@@ -68,7 +68,7 @@ def loader_batches(buffer: TensorBuffer, size: int) -> dict[str, float]:
 
 
 def fill(capacity: int | None, items: int) -> dict[str, float]:
-    """The seconds that filling takes, and how far it raises the peak of resident memory on Linux."""
+    """The seconds that filling takes, and how far it raises peak memory, as Linux counts it."""
     status = Path("/proc/self/status")
 
     def peak_bytes() -> int:
