@@ -3,6 +3,7 @@
 import copy
 import pickle
 import threading
+from collections import deque
 
 import numpy as np
 import pytest
@@ -59,6 +60,18 @@ def test_files_and_conversions_keep_attributes(tmp_path):
     buffer.add(2, cost=4)
     for each in *copies, PrioritizedSampler.load(tmp_path / "sampler").buffer:
         assert (each.costs.tolist(), each.last_cost, each.limit) == ([3, 0], 3, 25)
+
+
+@pytest.mark.parametrize("costs", [np.zeros(5), {"a": [0] * 5}, deque([0] * 5, 5)], ids=repr)
+def test_a_conversion_that_moves_items_refuses_an_attribute_that_is_as_long(costs):
+    buffer = TensorBuffer(5)
+    buffer.extend(range(5))
+    buffer.costs, buffer.shape = costs, np.zeros(4)
+    assert repr(buffer.converted(codec="lz4").costs) == repr(costs)
+    for added, options in (0, {"capacity": 3}), (0, {"streams": 2}), (2, {}):
+        buffer.extend(np.arange(added))
+        with pytest.raises(ValueError, match="'costs', since it is as long as the buffer"):
+            buffer.converted(**options)
 
 
 class WithLock(TensorBuffer):

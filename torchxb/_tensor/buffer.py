@@ -1,6 +1,7 @@
 """The buffer for people who write their own training loops."""
 
 import io
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any, TypeVar
@@ -43,7 +44,7 @@ from torchxb_kernels.interface import Refs
 
 
 class TensorBuffer(StoreOwner, Dataset[Any]):
-    """A ring of compressed items: tensors, arrays, or nested dicts of them.
+    """A buffer of compressed items: tensors, arrays and text, or containers of them.
 
     The first item fixes the fields, with their shapes and dtypes. A field `next_x`, `x_next` or
     `new_x` shares its frames with the field `x`. One thread may add while others read.
@@ -549,7 +550,7 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         :param options: Other keyword arguments for `TensorBuffer`, such as `codec` and `max_bytes`
         :return: The new buffer
         :raises ValueError: If an option is unknown, `boundary` is not a field of one value, or an
-            attribute cannot be kept
+            attribute is not plain data, or is as long as the buffer while items move
         """
         ring, table = self._ring, self._ring.table
         with ring.lock:
@@ -561,6 +562,8 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
                 streams=table.streams if streams is None else streams,
                 **chosen,
             )
+            if ring.ids.start or (copy.capacity, copy.streams) != (self.capacity, self.streams):
+                _refuse_by_item(self, {n: v for n, v in kept.items() if n != "metadata"})
             copy._ring.random = ring.random.copy() if seed is None else RandomSource(seed)
             copy_newest(ring, copy._ring, boundary)
         for name, value in kept.items():
@@ -773,6 +776,17 @@ def loaded_buffer(cls: type[_Buffer], ring: Ring, extras: dict[str, Any]) -> _Bu
         buffer = cls(buffer.capacity, device=buffer.device, streams=buffer.streams)
     buffer._restore(ring, extras)
     return buffer
+
+
+def _refuse_by_item(buffer: TensorBuffer, values: Mapping[Any, Any], name: str = "") -> None:
+    """An attribute with an entry for each item would not line up with a converted buffer."""
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            _refuse_by_item(buffer, value, name or key)
+        shape = [len(value)] if isinstance(value, (list, deque)) else getattr(value, "shape", ())
+        if len(shape) and shape[0] and shape[0] in (buffer.capacity, len(buffer)):
+            reason = "it is as long as the buffer, whose items move: store it as a field"
+            raise attributes.refusal(buffer, name or key, reason)
 
 
 def _refuse_normalized(table: Table, values: Any) -> None:
