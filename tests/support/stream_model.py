@@ -87,9 +87,8 @@ def use_small_parts(monkeypatch, seed):
     """Makes small buffers take the paths of large ones, and which of them depends on the seed."""
     monkeypatch.setattr(sequences, "_DRAWS_A_WINDOW", [(), (2, 8)][seed % 3 == 0])
     monkeypatch.setattr(steps, "_DRAWS_FROM_THE_INDEX", [(), (1, 8)][seed % 4 > 0])
-    monkeypatch.setattr(steps, "SCAN_ITEMS", [13, 1000][seed % 2])
+    monkeypatch.setattr(steps, "_MOST_ITEMS", [13, 1000][seed % 2])
     monkeypatch.setattr(steps, "_BLOCK_ITEMS", 4)
-    monkeypatch.setattr(streams, "_ITEMS_A_STEP", 13)
-    monkeypatch.setattr(episodes, "SCAN_ITEMS", 13)
+    monkeypatch.setattr(streams, "_ITEMS_A_PART", 13)
     monkeypatch.setattr(episodes, "_MOST_STEPS_LOOKED", 4)
     monkeypatch.setattr(episodes, "_MOST_CHANGED_FLAGS", [2, 100][seed % 5 > 0])

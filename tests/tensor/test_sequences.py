@@ -11,6 +11,7 @@ from torchxb import TensorBuffer
 from torchxb._core import codecs as _codecs
 from torchxb._sampling import sequences as _sequences
 from torchxb._sampling import steps as _steps
+from torchxb._sampling import streams as _streams
 from torchxb._sampling.episodes import EpisodeIndex
 from torchxb_kernels.format import Kind
 
@@ -50,7 +51,7 @@ def test_every_valid_start_comes_up_and_no_other(rounds, capacity, streams, leng
     buffer, done = TensorBuffer(capacity, streams=streams, seed=0), []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_sequences, "_DRAWS_A_WINDOW", rounds)
-        patch.setattr(_steps, "SCAN_ITEMS", 7)
+        patch.setattr(_streams, "_ITEMS_A_PART", 7)
         for part in parts:
             done += part
             buffer.extend(flagged(done, len(done) - len(part)))
@@ -161,7 +162,7 @@ def test_many_lengths_in_turn_do_not_look_at_the_whole_buffer(lengths, monkeypat
 def test_the_index_finds_the_nth_valid_start_through_wraps_and_gaps(block, streams, monkeypatch):
     monkeypatch.setattr(_sequences, "_DRAWS_A_WINDOW", ())
     monkeypatch.setattr(_steps, "_BLOCK_ITEMS", block)
-    monkeypatch.setattr(_steps, "SCAN_ITEMS", 50)
+    monkeypatch.setattr(_steps, "_MOST_ITEMS", 50)
     monkeypatch.setattr(_steps, "_LENGTHS_KEPT", 3)
     rng, buffer, done = np.random.default_rng(0), TensorBuffer(255, streams=streams), []
     for added in [100, *rng.choice([1, 2, 9, 70, 600], 60)]:

@@ -68,9 +68,9 @@ def test_a_draw_sorts_only_the_items_that_are_new(monkeypatch):
     buffer.sample_sequences(4, 8)
     sort = _streams.StreamIndex._sorted
 
-    def counting(self, streams, first, end):
-        looked_at.append(end - first)
-        return sort(self, streams, first, end)
+    def counting(self, streams, positions):
+        looked_at.append(len(positions))
+        return sort(self, streams, positions)
 
     monkeypatch.setattr(_streams.StreamIndex, "_sorted", counting)
     for _ in range(30):

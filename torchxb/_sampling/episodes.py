@@ -15,9 +15,10 @@ import torch
 from numpy.typing import NDArray
 
 from torchxb._sampling.flags import Flags, Rule, is_set
+from torchxb._sampling.ids import as_ids
 from torchxb._sampling.marks import ENDED, Marks, differ
-from torchxb._sampling.steps import SCAN_ITEMS, Steps
-from torchxb._sampling.streams import Order
+from torchxb._sampling.steps import Steps
+from torchxb._sampling.streams import Order, in_parts
 from torchxb._table.fields import Fields
 from torchxb._table.table import Table
 from torchxb_kernels.interface import Array, Refs
@@ -127,11 +128,9 @@ class EpisodeIndex:
         first = max(self._voted, stored.start)
         if self._voted and stored.stop - first <= min(marks.margin, _MOST_UNCOUNTED_VOTES):
             return
-        for start in range(first, stored.stop, SCAN_ITEMS):
-            end = min(start + SCAN_ITEMS, stored.stop)
-            rows = np.arange(start, end, dtype=np.int64) % self.table.capacity
-            marks.vote(self.flags, *_with_predecessors(order, rows))
-            self._voted = end
+        for positions in in_parts(first, stored):
+            marks.vote(self.flags, *_with_predecessors(order, positions % self.table.capacity))
+            self._voted = int(positions[-1]) + 1
         if marks.margin < 0:
             votes, (field, partner) = marks.count_votes(), self.flags.pairs[0][0]
             names = self.flags.schema.names
@@ -203,7 +202,7 @@ class Episodes:
     def listed(self, first_id: int) -> "EpisodeList":
         """Every episode's ids, given that of the item at position 0."""
         order = self.order
-        rows = order.by_stream(order.stored.start, order.stored.stop)
+        rows = order.by_stream(as_ids(order.stored))
         starts = np.flatnonzero(np.minimum(order.count_before(rows), self.steps()[rows]) == 0)
         ids = order.positions_of(rows) + first_id
         spans = np.stack([starts, np.append(starts[1:], len(rows))], axis=1)

@@ -13,14 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchxb._core.lock import commit
-from torchxb._sampling.streams import Order, wrapped_range
+from torchxb._sampling.streams import Order, in_parts, wrapped_range
 from torchxb_kernels.interface import Array, Refs
 
 # Whether an episode ends between each of some rows and its successor.
 IsEnd: TypeAlias = Callable[[Refs, Refs], NDArray[np.bool_]]
 RandInt: TypeAlias = Callable[[int, int], Refs]  # draws so many numbers below a bound
 
-SCAN_ITEMS = 1 << 18  # Long work goes in parts of this size, to bound its temporary arrays.
+_MOST_ITEMS = 1 << 18  # The most that are mended or totalled at a time, to bound the memory used.
 _DRAWS_FROM_THE_INDEX = (1, 8, 64)  # for each window in each round, before all of it is searched
 _BLOCK_ITEMS = 128  # Each length costs 8 bytes a block, and each window a look at one block.
 _LENGTHS_KEPT = 256
@@ -43,12 +43,10 @@ class Steps:
 
     def take_in(self, order: Order, is_end: IsEnd) -> None:
         """Counts the steps of the items that are new."""
-        stored = order.stored
-        for first in range(max(self._scanned, stored.start), stored.stop, SCAN_ITEMS):
-            end = min(first + SCAN_ITEMS, stored.stop)
-            rows = order.by_stream(first, end)
+        for positions in in_parts(self._scanned, order.stored):
+            rows = order.by_stream(positions)
             self._steps[rows] = self._count(rows, order, is_end)
-            self._scanned = end
+            self._scanned = int(positions[-1]) + 1
 
     def mend(self, rows: Refs, order: Order, is_end: IsEnd) -> None:
         """Counts again from these rows, before which an end has come or gone, to the next end."""
@@ -58,11 +56,12 @@ class Steps:
         first = int(order.positions_of(rows).min())
         for dependant in self.dependants:
             dependant.scanned = min(dependant.scanned, first)
-        if lengths.sum() > min(self._scanned - first, SCAN_ITEMS):
-            self._rewind(first)
+        if lengths.sum() > _MOST_ITEMS:  # The next `take_in` counts everything again.
+            self._scanned, self._totals = 0, {}
             return
         ahead = np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
-        rows = order.sorted(np.unique(order.shift(np.repeat(rows, lengths), ahead)))
+        rows = order.shift(np.repeat(rows, lengths), ahead)
+        rows = order.by_stream(np.unique(order.positions_of(rows)))
         old, new = self._steps[rows], self._count(rows, order, is_end)
         blocks, mended = order.positions_of(rows) // _BLOCK_ITEMS, {}
         for length, (block, totals) in self._totals.items():
@@ -91,16 +90,6 @@ class Steps:
         carried = np.where(goes_on, self[previous] + 1, 0)
         steps: Array = np.minimum(carried[run] + at - run, self.capacity)
         return steps.astype(self._steps.dtype)
-
-    def _rewind(self, position: int) -> None:
-        """Makes the next `take_in` count again from `position` on."""
-        block = position // _BLOCK_ITEMS
-        self._totals = {
-            length: (first, totals[: block - first + 1])
-            for length, (first, totals) in self._totals.items()
-            if first <= block
-        }
-        self._scanned = min(self._scanned, position)
 
     def draw_lasts(self, count: int, length: int, order: Order, randint: RandInt) -> Refs | None:
         """Draws from the rows that a window can end at. Returns None if there are none."""
@@ -149,7 +138,7 @@ class Steps:
         """How many windows end before each block from `first` to `last`, from any origin."""
         known_from, totals = self._totals.pop(length, (first, np.zeros(1, np.int64)))
         totals = totals[min(first - known_from, len(totals) - 1) :]
-        step = max(1, SCAN_ITEMS // _BLOCK_ITEMS)
+        step = max(1, _MOST_ITEMS // _BLOCK_ITEMS)
         parts = [totals]
         for block in range(first + len(totals) - 1, last, step):
             start, end = block * _BLOCK_ITEMS, min(block + step, last) * _BLOCK_ITEMS

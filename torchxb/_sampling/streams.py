@@ -4,6 +4,7 @@ Here an item is known by its row, or by its position: how many items came before
 was last cleared. The item at position `p` is in row `p % capacity`.
 """
 
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,7 +14,7 @@ from torchxb_kernels.interface import Array, Refs
 
 _PLACES_AN_ITEM = 4  # Segments take up to 2.75, and the rest is room for them to move.
 _SPARE_PLACES = 4  # in each segment
-_ITEMS_A_STEP = 1 << 18  # Long work goes in steps, to bound its temporary arrays.
+_ITEMS_A_PART = 1 << 18
 
 
 def stream_numbers(stream: Any, count: int, streams: int) -> Refs:
@@ -41,6 +42,12 @@ def wrapped_range(first: int, end: int, size: int) -> Refs | slice:
     if start + end - first <= size:
         return slice(start, start + end - first)
     return np.arange(first, end, dtype=np.int64) % size
+
+
+def in_parts(first: int, stored: range) -> Iterator[Refs]:
+    """The stored positions from `first` on, in parts that bound the temporary arrays of a scan."""
+    for start in range(max(first, stored.start), stored.stop, _ITEMS_A_PART):
+        yield np.arange(start, min(start + _ITEMS_A_PART, stored.stop), dtype=np.int64)
 
 
 class _Order:
@@ -81,17 +88,13 @@ class Turns(_Order):
         """
         return self.shift(starts[:, None], np.arange(length, dtype=np.int64))
 
-    def by_stream(self, first: int, end: int) -> Refs:
-        """The rows of a range of positions, with each stream's together and in order."""
-        turns = np.arange(first, end, self.stride, dtype=np.int64)
-        positions = np.arange(min(self.stride, end - first), dtype=np.int64)[:, None] + turns
-        rows: Refs = positions[positions < end] % self._capacity
+    def by_stream(self, positions: Refs) -> Refs:
+        """The rows of rising positions, with each stream's together and in order."""
+        turns = (positions % self.stride).astype(
+            np.min_scalar_type(self.stride)
+        )  # These sort fast.
+        rows: Refs = positions[turns.argsort(kind="stable")] % self._capacity
         return rows
-
-    def sorted(self, rows: Refs) -> Refs:
-        """These rows, with each stream's together and in order."""
-        positions = self.positions_of(rows)
-        return rows[np.lexsort((positions, positions % self.stride))]
 
 
 class StreamIndex(_Order):
@@ -147,24 +150,21 @@ class StreamIndex(_Order):
         rows = rows[self.count_after(rows) >= length - 1]
         return self.shift(rows[:, None], np.arange(length, dtype=np.int64))
 
-    def by_stream(self, first: int, end: int) -> Refs:
-        return self._sorted(self._streams, first, end)[0]
-
-    def sorted(self, rows: Refs) -> Refs:
-        return rows[np.lexsort((self.positions_of(rows), self._streams[rows]))]
+    def by_stream(self, positions: Refs) -> Refs:
+        return self._sorted(self._streams, positions)
 
     def _segment_size(self, items: Any) -> Any:
         return np.maximum(items + items // 2, self._least_size) + _SPARE_PLACES
 
     def _rebuild(self, streams: Array, stored: range) -> None:
         counts = np.zeros_like(self._count)
-        for row in range(0, len(stored), _ITEMS_A_STEP):
-            part = streams[row : min(row + _ITEMS_A_STEP, len(stored))]
-            counts += np.bincount(part, minlength=len(counts))
+        for rows in in_parts(0, range(len(stored))):
+            counts += np.bincount(streams[rows], minlength=len(counts))
         self._size = np.where(counts > 0, self._segment_size(counts), 0)
         self._start, self._used = self._size.cumsum() - self._size, int(self._size.sum())
         self._oldest[:] = self._count[:] = 0
-        self._append_all(streams, stored)
+        for positions in in_parts(0, stored):
+            self._append(streams, positions)
 
     def _take_in(self, streams: Array, known: range, stored: range) -> bool:
         """Drops the items that are gone and lists the new ones. False if it must be rebuilt."""
@@ -176,15 +176,12 @@ class StreamIndex(_Order):
             # Of several assignments to one stream the last counts, which is its newest item's.
             self._oldest[numbers] = self._slots[gone] + 1
             self._count[numbers] -= dropped
-        return self._append_all(streams, range(known.stop, stored.stop))
+        return all(self._append(streams, positions) for positions in in_parts(known.stop, stored))
 
-    def _append_all(self, streams: Array, new: range) -> bool:
-        firsts = new[::_ITEMS_A_STEP]
-        return all(self._append(streams, at, min(at + _ITEMS_A_STEP, new.stop)) for at in firsts)
-
-    def _append(self, streams: Array, first: int, end: int) -> bool:
-        """Lists a range of positions after their streams' earlier items. False if out of room."""
-        rows, numbers = self._sorted(streams, first, end)
+    def _append(self, streams: Array, positions: Refs) -> bool:
+        """Lists rising positions after their streams' earlier items. False if out of room."""
+        rows = self._sorted(streams, positions)
+        numbers = streams[rows].astype(np.int64)
         ranks = np.arange(len(rows), dtype=np.int64) - np.searchsorted(numbers, numbers)
         ages = self._count[numbers] + ranks
         is_over = ages >= self._size[numbers]
@@ -209,11 +206,9 @@ class StreamIndex(_Order):
         self._used = start + size
         return True
 
-    def _sorted(self, streams: Array, first: int, end: int) -> tuple[Refs, Refs]:
-        """The rows of a range of positions and their streams, by stream and then by age."""
-        rows = np.arange(first, end, dtype=np.int64) % self._capacity
-        rows = rows[streams[rows].argsort(kind="stable")]
-        return rows, streams[rows].astype(np.int64)
+    def _sorted(self, streams: Array, positions: Refs) -> Refs:
+        rows = positions % self._capacity
+        return rows[streams[rows].argsort(kind="stable")]
 
 
 Order: TypeAlias = Turns | StreamIndex

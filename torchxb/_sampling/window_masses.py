@@ -7,8 +7,8 @@ so they keep the highest priority while all others fall. A second tree gives the
 import numpy as np
 
 from torchxb._sampling.masses import Masses
-from torchxb._sampling.steps import SCAN_ITEMS, Steps
-from torchxb._sampling.streams import Order
+from torchxb._sampling.steps import Steps
+from torchxb._sampling.streams import Order, in_parts
 from torchxb._sampling.sum_tree import SumTree
 from torchxb_kernels.interface import HostKernels, Refs
 
@@ -25,16 +25,14 @@ class WindowMasses:
 
     def take_in(self, order: Order) -> None:
         """Follows the items that are new. The masses and the steps must have done so."""
-        stored = order.stored
-        for first in range(max(self.scanned, stored.start), stored.stop, SCAN_ITEMS):
-            end = min(first + SCAN_ITEMS, stored.stop)
-            rows = np.arange(first, end, dtype=np.int64) % self.steps.capacity
+        for positions in in_parts(self.scanned, order.stored):
+            rows = positions % self.steps.capacity
             lasts = rows[order.count_before(rows) >= self._length - 1]
             starts = order.shift(lasts, 1 - self._length)
             self._is_start[rows] = False
             self._is_start[starts] = self.steps[lasts] >= self._length - 1
             self.copy_masses(np.concatenate([rows, starts]))
-            self.scanned = end
+            self.scanned = int(positions[-1]) + 1
 
     def copy_masses(self, rows: Refs) -> None:
         self.tree.set(rows, self._masses.tree.leaves[rows] * self._is_start[rows])

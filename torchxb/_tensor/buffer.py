@@ -749,13 +749,6 @@ def ring_of(buffer: TensorBuffer) -> Ring:
     return buffer._ring
 
 
-def buffer_on(ring: Ring, cls: type[_Buffer]) -> _Buffer:
-    """A buffer on an existing ring. As in unpickling, the constructor does not run."""
-    buffer = cls.__new__(cls)
-    buffer._attach(ring)
-    return buffer
-
-
 def own_attributes(buffer: TensorBuffer) -> dict[str, Any]:
     """What a subclass or a user has set on a buffer."""
     every = attributes.attributes_of(buffer)
@@ -771,7 +764,8 @@ def as_state_dict(captured: dict[str, Any]) -> dict[str, torch.Tensor]:
 
 def loaded_buffer(cls: type[_Buffer], ring: Ring, extras: dict[str, Any]) -> _Buffer:
     """A buffer on a ring that was read from a file, with the attributes that were beside it."""
-    buffer = buffer_on(ring, cls)
+    buffer = cls.__new__(cls)
+    buffer._attach(ring)
     if getattr(cls, "not_saved", ()):
         buffer = cls(buffer.capacity, device=buffer.device, streams=buffer.streams)
     buffer._restore(ring, extras)
@@ -783,7 +777,7 @@ def _refuse_by_item(buffer: TensorBuffer, values: Mapping[Any, Any], name: str =
     for key, value in values.items():
         if isinstance(value, Mapping):
             _refuse_by_item(buffer, value, name or key)
-        shape = [len(value)] if isinstance(value, (list, deque)) else getattr(value, "shape", ())
+        shape: Any = [len(value)] if type(value) in (list, deque) else getattr(value, "shape", ())
         if len(shape) and shape[0] and shape[0] in (buffer.capacity, len(buffer)):
             reason = "it is as long as the buffer, whose items move: store it as a field"
             raise attributes.refusal(buffer, name or key, reason)

@@ -21,8 +21,14 @@ from torchxb._io.atomic import FilePath
 from torchxb._sampling.episodes import EpisodeIndex, Episodes
 from torchxb._sampling.marks import CUT, ENDED, LOADED
 from torchxb._sampling.randomness import RandomSource
-from torchxb._sampling.steps import SCAN_ITEMS
-from torchxb._sampling.streams import Order, StreamIndex, Turns, stream_numbers, wrapped_range
+from torchxb._sampling.streams import (
+    Order,
+    StreamIndex,
+    Turns,
+    in_parts,
+    stream_numbers,
+    wrapped_range,
+)
 from torchxb._table.fields import Fields
 from torchxb._table.schema import Schema, is_empty_list
 from torchxb._table.table import MOST_ITEMS, Table
@@ -206,11 +212,8 @@ class Ring:
     def _mark_newest(self, streams: Refs, mark: int) -> Refs:
         """Records an end after each stream's newest stored item. Returns those items' positions."""
         stored, capacity = self.positions, self.table.capacity
-        new = range(max(self._newest_among, stored.start), stored.stop)
-        if self.named_streams is None:
-            new = new[-self.table.streams :]
-        for first in new[::SCAN_ITEMS]:
-            positions = np.arange(first, min(first + SCAN_ITEMS, new.stop), dtype=np.int64)
+        among = stored[-self.table.streams :] if self.named_streams is None else stored
+        for positions in in_parts(self._newest_among, among):
             self._newest[self.streams_of(positions % capacity)] = positions  # The last one counts.
         self._newest_among = stored.stop
         newest: Refs = self._newest[streams][self._newest[streams] >= stored.start]
