@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from itertools import count
+from multiprocessing import get_context
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -20,15 +21,13 @@ from harness.basic_calls import transitions
 from harness.items import batches_of
 from harness.measure import (
     argument_parser,
-    in_fresh_process,
     in_long_turns,
     microseconds,
     steady_timing,
     write_json,
 )
 from harness.workload import N_ENVS
-from torchxb import TensorBuffer
-from torchxb._tensor.windows import Windows
+from torchxb import TensorBuffer, Windows
 
 HERE = Path(__file__).resolve().parent
 FLAGS = ["terminated", "truncated"]
@@ -74,6 +73,7 @@ def fill(capacity: int | None, items: int) -> dict[str, float]:
     def peak_bytes() -> int:
         return 1024 * int(status.read_text().partition("VmHWM:")[2].split()[0])
 
+    filled(capacity, 2 * CHUNK)  # A fork pages the code in again.
     batch, seconds, before = transitions(100), [], peak_bytes()
     for _ in range(5):
         start, buffer = perf_counter(), TensorBuffer(capacity)
@@ -84,6 +84,11 @@ def fill(capacity: int | None, items: int) -> dict[str, float]:
             peak = peak_bytes() - before
         del buffer
     return {"seconds": min(seconds), "peak_bytes": peak}
+
+
+def fill_in_a_fork(capacity: int | None, items: int) -> dict[str, float]:
+    with get_context("fork").Pool(1) as pool:
+        return pool.apply(fill, (capacity, items))
 
 
 def basic_calls(checkouts: dict[str, Path]) -> dict[str, dict[str, float]]:
@@ -104,6 +109,11 @@ def main() -> None:
         "--baseline", type=Path, help="a built checkout to compare add and sample to"
     )
     args = parser.parse_args()
+    # This comes first, while the heap has no freed memory to hide growth in.
+    filling = {
+        n: {"right size": fill_in_a_fork(n, n), "no capacity": fill_in_a_fork(None, n)}
+        for n in (100_000, 1_000_000)
+    }
     steady_timing()
     frames = TensorBuffer(None, streams=N_ENVS, seed=0)
     for batch in batches_of("MsPacman", 2500, 100):
@@ -114,13 +124,7 @@ def main() -> None:
             "MsPacman, 64": loader_batches(frames, 64),
             "17 floats, 256": loader_batches(filled(None, 100_000), 256),
         },
-        "filling": {
-            items: {
-                name: in_fresh_process(fill, capacity, items)
-                for name, capacity in (("right size", items), ("no capacity", None))
-            }
-            for items in (100_000, 1_000_000)
-        },
+        "filling": filling,
     }
     if args.baseline:
         results["basic_calls"] = basic_calls({"baseline": args.baseline, "now": HERE.parent})
