@@ -54,7 +54,7 @@ def read_when_cold(folder, call):
 
 
 @pytest.mark.parametrize("backend", ["native", "torch"])  # The second plans as for a device.
-@pytest.mark.parametrize("place", ["file"])
+@pytest.mark.parametrize("place", ["file", "directory"])
 def test_a_cold_batch_reads_little_more_than_it_needs(place, backend, large_file, tmp_path):
     if place == "file":
         large(backend=backend).save(tmp_path / "buffer")

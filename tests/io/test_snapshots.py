@@ -12,7 +12,7 @@ from items import assert_same_items, noise, pick
 from oracle import assert_same_bits, contents
 from saved import members_of
 from torchxb import PrioritizedSampler, TensorBuffer, sb3
-from torchxb._core.array import stored_field
+from torchxb._core.array import refs_of, stored_field
 from torchxb._core.lock import Guard
 from torchxb._io import archive, frozen_rows
 from toys import noise as frames
@@ -88,18 +88,18 @@ def test_pages_whose_numbers_are_far_apart_load(stored):
 
 @pytest.fixture
 def meanwhile(monkeypatch):
-    """Has another thread do some work once a save is writing its file. It must not have to wait."""
+    """Has another thread do some work before a save opens its file. It must not have to wait."""
 
     def meanwhile(work):
-        def write_members(*arguments):
+        def replace_file(*arguments):
             thread = threading.Thread(target=lambda: done.append(work()), daemon=True)
             thread.start()
             thread.join(20)
             assert done, "the save holds the lock"
             original(*arguments)
 
-        done, original = [], archive.write_members
-        monkeypatch.setattr(archive, "write_members", write_members)
+        done, original = [], archive.replace_file
+        monkeypatch.setattr(archive, "replace_file", replace_file)
 
     return meanwhile
 
@@ -137,6 +137,22 @@ def test_a_buffer_grows_and_is_updated_while_it_is_saved(meanwhile, path):
     meanwhile(work)
     buffer.save(path)
     assert_same_items(TensorBuffer.load(path)[:], noise(1500))
+
+
+def test_items_are_moved_and_encoded_again_while_they_are_saved(meanwhile, path):
+    def work():
+        for _ in range(20):
+            ids = random.choice(2000, 300, replace=False)
+            buffer.update(ids, {"obs": frames(300, 32, 32, seed=int(ids[0]))})
+        assert (refs[2100:] != untouched).all()
+
+    buffer, random = TensorBuffer(4000), np.random.default_rng(0)
+    buffer.extend(noise(4000))
+    refs = refs_of(buffer._ring.table.named_columns()["obs"])
+    before, untouched = buffer[:], refs[2100:].copy()
+    meanwhile(work)
+    buffer.save(path)
+    assert_same_items(TensorBuffer.load(path)[:], before)
 
 
 @pytest.mark.parametrize("cls", [sb3.ReplayBuffer, sb3.PrioritizedReplayBuffer])

@@ -24,6 +24,16 @@ from torchxb_kernels.interface import Assignment
 
 _commits = threading.RLock()
 _ACQUIRE, _RELEASE = partial(_commits.acquire), partial(_commits.release)
+# The columns that running saves have frozen: see Note [Copy on write].
+# Not a WeakSet: its callback is Python code, and a Ctrl-C that lands in a callback is lost.
+frozen_columns: set[weakref.ref[Any]] = set()
+
+
+def keep_frozen(array: Any, at: Any) -> None:
+    """Lets any save that has frozen this array keep `array[at]`, which is about to be written."""
+    for reference in frozen_columns.copy():
+        if (frozen := reference()) is not None:
+            frozen.keep(array, at)
 
 
 def commit(assignments: Iterable[Assignment], first: tuple[Any, ...] = (bool,)) -> Any:
@@ -33,6 +43,8 @@ def commit(assignments: Iterable[Assignment], first: tuple[Any, ...] = (bool,)) 
     """
     calls: list[partial[Any]] = [_ACQUIRE, partial(first[0], *first[1:])]
     for target, key, value in assignments:
+        if frozen_columns and type(target) is np.ndarray:
+            keep_frozen(target, key)
         if type(key) is str:
             calls.append(partial(setattr, target, key, value))
         elif type(key) is list or type(value) is list or type(value) is tuple:
@@ -112,8 +124,7 @@ class _Refusal:
         pass
 
 
-# Not a WeakSet: its callback is Python code, and a Ctrl-C that lands in a callback is lost.
-_guards: set[weakref.ref[Guard]] = set()
+_guards: set[weakref.ref[Guard]] = set()  # Not a WeakSet, as with `frozen_columns`.
 
 
 def _renew_locks() -> None:

@@ -55,6 +55,13 @@ class Streamed(NamedTuple):
     length: int | None = None  # With this it is read back as a `Padded` of that length.
     piece: int | None = None  # With this it is read back as a list of byte arrays of that size.
 
+    def joined(self) -> Array:
+        whole, at = np.empty(self.shape, self.dtype), 0
+        for part in self.parts:
+            whole[at : at + len(part)] = part
+            at += len(part)
+        return whole
+
 
 def write(path: FilePath, tree: dict[str, Any]) -> None:
     """Replaces `path` in one step, or raises and leaves it as it was."""

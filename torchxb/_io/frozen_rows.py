@@ -1,4 +1,4 @@
-"""A plain column as it was at one moment, which can be read while writes to it go on.
+"""A column as it was at one moment, which can be read while writes to it go on.
 
 Note [Copy on write]
 A column can be too large to copy, and much too large to copy under the lock. So it is cut into
@@ -9,11 +9,13 @@ write reached a chunk before or during that copy, the chunk is there by then.
 
 import weakref
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from torchxb._core.lock import Guard
+from torchxb._core.array import stored_array
+from torchxb._core.lock import Guard, frozen_columns, keep_frozen
 from torchxb._io.archive import Streamed
 from torchxb_kernels.interface import Array
 
@@ -28,28 +30,38 @@ class FrozenRows:
 
     def __init__(self, column: Array, end: int | None, guard: Guard) -> None:
         """The rows from `end` on are known to be zeros."""
-        self.column, self._rows = column, column[:end]
+        self._column, self._rows, self._address = column, column[:end], column.ctypes.data
         self._chunk_rows = max(1, _CHUNK_BYTES // max(column[:1].nbytes, 1))
         self._kept: dict[int, Array] = {}  # The chunks that were put aside, by their first row.
         self._unread = range(len(self._rows))
-        keeper = next((hook for hook in guard.before_write if type(hook) is _Keeper), None)
-        if keeper is None:
-            keeper = _Keeper(guard)
-            guard.before_write += (keeper,)
-        keeper.frozen.add(weakref.ref(self, keeper.frozen.discard))
+        self._loaded: Array | None = None
+        guard.before_write = (partial(_before_write, weakref.proxy(guard)),)
+        frozen_columns.add(weakref.ref(self, frozen_columns.discard))
 
-    def keep(self, at: Any) -> None:
-        """Runs before `column[at]` is written."""
-        step, length = self._chunk_rows, len(self.column)
-        rows = at[0] if type(at) is tuple else at
-        rows = np.arange(*rows.indices(length)) if type(rows) is slice else np.ravel(rows) % length
+    def keep(self, array: Array, at: Any) -> None:
+        """Runs before `array[at]` is written. That may be a flat or longer view of the column."""
+        if array.ctypes.data != self._address or not (array.size and self._rows.size):
+            return
+        step, rows = self._chunk_rows, at[0] if type(at) is tuple else at
+        if type(rows) is slice:
+            rows = np.arange(*rows.indices(len(array)))
+        elif np.asarray(rows).dtype.kind not in "iu":
+            rows = np.arange(len(array))
+        rows = np.ravel(rows).astype(np.int64) % len(array) * array[0].size // self._rows[0].size
         for first in set((rows // step * step).tolist()):
             if first in self._unread and first not in self._kept:
                 self._kept[first] = self._rows[first : first + step].copy()
 
+    def load(self) -> Array:
+        """Reads the rows into a new array. `streamed` then gives that, with any changes to it."""
+        self._loaded = self.streamed().joined()
+        return self._loaded
+
     def streamed(self) -> Streamed:
         """The rows that were in use, and perhaps some rows of zeros."""
-        column, rows = self.column, max(rows_in_use(self._rows), 1)
+        if (loaded := self._loaded) is not None:
+            return Streamed(loaded.dtype, loaded.shape, [loaded], len(self._column))
+        column, rows = self._column, max(rows_in_use(self._rows), 1)
         for first, chunk in self._kept.copy().items():
             rows = max(rows, first + rows_in_use(chunk))
         return Streamed(column.dtype, column[:rows].shape, self._parts(rows), len(column))
@@ -57,7 +69,7 @@ class FrozenRows:
     def _parts(self, rows: int) -> Iterator[Array]:
         step = self._chunk_rows * _CHUNKS_A_READ
         for start in range(0, rows, step):
-            part = self.column[start : min(start + step, rows)].copy()
+            part = self._column[start : min(start + step, rows)].copy()
             part[max(len(self._rows) - start, 0) :] = 0
             self._unread = range(start + step, len(self._rows))
             for first in range(0, len(part), self._chunk_rows):
@@ -66,22 +78,12 @@ class FrozenRows:
             yield part
 
 
-class _Keeper:
-    """Tells a store's frozen columns of each write, and removes itself once none is left."""
-
-    def __init__(self, guard: Guard) -> None:
-        self._guard = weakref.proxy(guard)
-        # Not a WeakSet: its callback is Python code, and a Ctrl-C that lands in a callback is lost.
-        self.frozen: set[weakref.ref[FrozenRows]] = set()
-
-    def __call__(self, columns: list[Any], at: Any) -> None:
-        # By address, since a buffer that grows writes through longer views of the same memory.
-        written = {column.ctypes.data for column in columns if isinstance(column, np.ndarray)}
-        for reference in self.frozen.copy():
-            if (frozen := reference()) is not None and frozen.column.ctypes.data in written:
-                frozen.keep(at)
-        if not self.frozen:
-            self._guard.before_write = tuple(h for h in self._guard.before_write if h is not self)
+def _before_write(guard: Guard, columns: list[Any], at: Any) -> None:
+    """Covers the native writes, which do not pass through `commit`."""
+    for column in columns:
+        keep_frozen(stored_array(column), at)
+    if not frozen_columns:
+        guard.before_write = ()
 
 
 def rows_in_use(array: Array) -> int:

@@ -42,6 +42,7 @@ from torchxb._io.frozen_pages import copy_of, needed_pages
 from torchxb._io.frozen_rows import FrozenRows, rows_in_use
 from torchxb._store.store import Store
 from torchxb_kernels.interface import Array
+from torchxb_kernels.page_table import PageTable
 
 MAX_STREAMS = 1 << 20
 _MAX_AXES = 64  # NumPy's limit, and the C extension's. A column has one more than its items.
@@ -55,34 +56,31 @@ def capture(store: Store, columns: Mapping[Any, Column], end: int | None = None)
     The slow part is done by `archive.write` or `in_memory`, which need no lock. Either can be
     given the state once. The rows from `end` on are known to be zeros, and are not searched.
     """
-    names, arrays = list(columns), {name: stored_array(columns[name]) for name in columns}
-    is_sending = mapped.is_sending.get()
+    names, is_sending = list(columns), mapped.is_sending.get()
+    frozen = {name: FrozenRows(stored_array(columns[name]), end, store.guard) for name in names}
+    described: Any = {name: {"field": None, "rows": frozen[name].streamed} for name in names}
+    sent = {name for name in names if is_sending and isinstance(columns[name], np.ndarray)}
     fields: dict[str, Any] = {}
-    rows: dict[Any, Any] = {}
-    labels: dict[Any, str] = {}
     for field, members in by_stored_field(list(columns.values())).items():
         label, own = str(field.spec.name), [names[c] for c in members]
         while label in fields:  # A column from another buffer can repeat a name.
             label += "'"
         if is_sending and (pages := mapped.pages_by_path(field, is_checked(store.guard))):
             fields[label] = _description(field) | pages
-            rows |= {name: _rows_to_send(arrays[name], end) for name in own}
+            sent.update(own)
         else:
-            rows |= {name: padded(arrays[name], end) for name in own}
-            refs = [rows[name].parts[0].reshape(-1) for name in own]
-            frozen = field, copy_of(field.table), refs
-            fields[label] = partial(_field_state, _description(field), *frozen)
-        labels |= dict.fromkeys(own, label)
-    for name in arrays.keys() - rows.keys():
-        if is_sending:
-            rows[name] = _rows_to_send(arrays[name], end)
-        else:
-            rows[name] = FrozenRows(arrays[name], end, store.guard).streamed
+            moment = _description(field), copy_of(field.table), [frozen[name] for name in own]
+            fields[label] = partial(_field_state, field, *moment)
+        for name in own:
+            described[name]["field"] = label
+    for name in sent:
+        if by_path := _by_path(stored_array(columns[name]), end):
+            described[name]["rows"] = by_path
     return {
         "format": FORMAT_VERSION,
         "options": store.options.saved(),
         "fields": fields,  # These come first, since finishing one may renumber its references.
-        "columns": {name: {"field": labels.get(name), "rows": rows[name]} for name in names},
+        "columns": described,
     }
 
 
@@ -95,11 +93,7 @@ def in_memory(state: dict[str, Any]) -> dict[str, Any]:
     for column in state["columns"].values():
         rows = column["rows"]() if callable(column["rows"]) else column["rows"]
         if isinstance(rows, Streamed):
-            joined, at = np.empty(rows.shape, rows.dtype), 0
-            for part in rows.parts:
-                joined[at : at + len(part)] = part
-                at += len(part)
-            column |= {"rows": joined, "length": rows.length}
+            column |= {"rows": rows.joined(), "length": rows.length}
     return state | {"fields": fields}
 
 
@@ -203,8 +197,10 @@ def _description(field: Field) -> dict[str, Any]:
     }
 
 
-def _field_state(description: dict[str, Any], *frozen: Any) -> dict[str, Any]:
-    return description | needed_pages(*frozen)
+def _field_state(
+    field: Field, description: dict[str, Any], table: PageTable, columns: list[FrozenRows]
+) -> dict[str, Any]:
+    return description | needed_pages(field, table, [refs.load().reshape(-1) for refs in columns])
 
 
 def _load_field(store: Store, state: dict[str, Any], refs: list[Padded]) -> Field:
@@ -241,17 +237,15 @@ def _fit_in_table(numbers: Array, shift: int) -> bool:
     return numbers.dtype == np.int64 and numbers.shape == np.unique(numbers % rows).shape
 
 
-def _rows_to_send(array: Array, end: int | None) -> Any:
-    """Follows Note [By path] if the column is in a file, and otherwise copies it."""
+def _by_path(array: Array, end: int | None) -> mapped.Call | None:
     rows = rows_in_use(array[:end])
     by_path = mapped.column_by_path(array, rows)
-    return mapped.Call(Padded, by_path, rows) if by_path else padded(array, rows)
+    return by_path and mapped.Call(Padded, by_path, rows)
 
 
-def padded(array: Array, end: int | None = None) -> Streamed:
+def padded(array: Array) -> Streamed:
     """A copy of an array for a file, without its unused capacity. It is read back as `Padded`."""
-    used = rows_in_use(array[:end])
-    rows = array[:used].copy() if used else np.zeros((1, *array.shape[1:]), array.dtype)
+    rows = array[: max(rows_in_use(array), 1)].copy()
     return Streamed(rows.dtype, rows.shape, [rows], len(array))
 
 
