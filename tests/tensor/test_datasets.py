@@ -188,6 +188,7 @@ def assert_true_transitions(items):
     "names",
     [
         {"terminals": "terminations", "timeouts": "truncations"},
+        {"terminals": "termination", "timeouts": "truncation"},
         {"terminals": "dones", "observations": "obs", "next_observations": "next_obs"},
         {"terminals": "terminated", "timeouts": "truncated", "actions": "action"},
     ],
@@ -198,11 +199,13 @@ def test_synonyms_are_read_under_d4rl_s_names(names):
     assert_same_items(TensorBuffer.from_d4rl(renamed)[:], data)
 
 
-@pytest.mark.parametrize("beside", ["terminals", "timeouts"])
-def test_dones_that_mark_every_end_are_split_into_terminals_and_time_limits(beside):
+@pytest.mark.parametrize(
+    ("name", "beside"), [("dones", "terminals"), ("dones", "timeouts"), ("is_last", "terminals")]
+)
+def test_flags_that_mark_every_end_are_split_into_terminals_and_time_limits(name, beside):
     data = d4rl()
     source = without(data, "terminals", "timeouts") | {beside: data[beside]}
-    source["dones"] = data["terminals"] | data["timeouts"]
+    source[name] = data["terminals"] | data["timeouts"]
     assert_same_items(TensorBuffer.from_d4rl(source)[:], data)
 
 

@@ -20,9 +20,12 @@ _SYNONYMS = {
     "next_observations": ("next_observations", "next_observation", "next_obs"),
     "actions": ("actions", "action"),
     "rewards": ("rewards", "reward"),
-    "terminals": ("terminals", "terminal", "terminations", "terminated", "dones", "done"),
-    "timeouts": ("timeouts", "timeout", "truncations", "truncated"),
-    "episode_terminals": ("episode_terminals", "dones", "done"),
+    "terminals": (
+        *("terminals", "terminal", "terminations", "termination", "terminated"),
+        *("dones", "done"),
+    ),
+    "timeouts": ("timeouts", "timeout", "truncations", "truncation", "truncated"),
+    "episode_terminals": ("episode_terminals", "dones", "done", "is_last"),
     "valids": ("valids",),
 }
 _REQUIRED = ("observations", "actions", "terminals")
