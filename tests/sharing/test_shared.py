@@ -185,6 +185,19 @@ def test_containers_and_text_travel():
     assert_same_bits(buffer[:].obs.numpy(), FILMS[0][:4])
 
 
+def test_filtered_frames_reach_a_directory_from_a_fork(tmp_path):
+    def scaled(actor):
+        return (FILMS[actor][:40] / 255).astype(np.float32)
+
+    buffer = TensorBuffer(200, directory=tmp_path).share()
+    buffer.extend(scaled(0))
+    read = in_child(lambda: [buffer.extend(scaled(1)), buffer[:].numpy()][1])
+    buffer.extend(scaled(2))
+    assert_same_bits(buffer[:].numpy(), np.concatenate([read, scaled(2)]))
+    assert_same_bits(read, np.concatenate([scaled(0), scaled(1)]))
+    assert buffer.stats().fields["item"].filter == "table"
+
+
 def test_a_field_widens_whoever_gives_the_fraction():
     buffer = TensorBuffer(10).share()
     first, second = handle_to(buffer), handle_to(buffer)
@@ -194,7 +207,7 @@ def test_a_field_widens_whoever_gives_the_fraction():
 
 
 def test_a_handle_follows_a_state_that_the_owner_loads():
-    buffer, other = TensorBuffer(10).share(), TensorBuffer(10)
+    buffer, other = TensorBuffer(10).share(), TensorBuffer(10, codec="plain")
     handle = handle_to(buffer)
     handle.add(steps(0, 0))
     other.add(steps(1, 5))

@@ -23,11 +23,13 @@ from multiprocessing import AuthenticationError, connection, current_process
 from typing import Any
 
 import lz4.frame
+import numpy as np
 import torch
 
 from torchxb._table.containers import class_named, name_class
 
 _WAITING_CALLERS = 128
+_UNPICKLABLE = Iterator, KeysView  # These are sent as lists.
 GONE = "the process that shared this buffer has ended, or has dropped the buffer"
 
 _sockets = weakref.WeakSet[Any]()  # every listener and connection of this process
@@ -140,15 +142,18 @@ class _Pickler(pickle.Pickler):
     """Sends a tensor by its values alone, and takes arguments such as `fields=item.keys()`."""
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is torch.Tensor and value.layout == torch.strided:
+        kind = type(value)
+        if kind is np.ndarray and value.dtype.kind in "biufc":  # NumPy's own way is slower.
+            return np.ndarray, (value.shape, value.dtype.str, bytearray(value.tobytes()))
+        if kind is torch.Tensor and value.layout == torch.strided:
             flat = value.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
             data = flat.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy()
             return _tensor, (bytearray(data), value.dtype, tuple(value.shape))
-        if isinstance(value, (Iterator, KeysView)):
-            return list, (list(value),)
-        is_record = isinstance(value, type) and (issubclass(value, tuple) or is_dataclass(value))
-        if is_record and not hasattr(sys.modules.get(value.__module__), value.__name__):
-            return class_named, (name_class(value),)  # Pickle cannot name a function's own class.
+        if kind is not type:
+            return (list, (list(value),)) if issubclass(kind, _UNPICKLABLE) else NotImplemented
+        is_nameless = not hasattr(sys.modules.get(value.__module__), value.__name__)
+        if is_nameless and (issubclass(value, tuple) or is_dataclass(value)):
+            return class_named, (name_class(value),)  # An item's class, which a function defined.
         return NotImplemented
 
 

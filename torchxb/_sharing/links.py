@@ -54,8 +54,7 @@ class Link:
     def call(self, method: Method, target: Any, arguments: Any, keywords: Any) -> Any:
         return method(target, *arguments, **keywords)
 
-    def read(self, method: Method, target: Any, arguments: Any, keywords: Any) -> Any:
-        return method(target, *arguments, **keywords)
+    read = call
 
     def add(self, items: Any, stream: Any, is_batch: bool) -> range:
         """Stores an item or a batch for the buffer, which holds its lock. Returns the ids."""

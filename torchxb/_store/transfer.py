@@ -22,9 +22,9 @@ from numpy.typing import DTypeLike
 
 from torchxb._core.array import Column, by_stored_field
 from torchxb._core.backends import host_kernels
+from torchxb._core.codecs import expand
 from torchxb._core.field import Field
-from torchxb._core.field_reader import FieldReader, FieldSpec
-from torchxb._core.lock import Guard, commit
+from torchxb._core.lock import commit
 from torchxb_kernels.format import SLACK
 from torchxb_kernels.interface import Array, Assignment, Block, Destination, Refs
 from torchxb_kernels.page_table import PageTable
@@ -39,12 +39,13 @@ class WriteBatch(NamedTuple):
     """One field's part of some items."""
 
     sender: bytes
-    spec: FieldSpec
+    shape: tuple[int, ...]  # of an item
+    dtype: str
     data: Array
     origins: Refs  # a row for each stack or record: its offset in the sender's pages, and in `data`
 
     def pages(self) -> PageTable:
-        table = PageTable(self.spec.shape, self.spec.dtype.itemsize, _WIRE.shift)
+        table = PageTable(self.shape, np.dtype(self.dtype).itemsize, _WIRE.shift)
         table.insert(0, self.data)
         return table
 
@@ -60,11 +61,11 @@ class Encoded:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.refs.shape + self.batch.spec.shape
+        return self.refs.shape + self.batch.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self.batch.spec.dtype
+        return np.dtype(self.batch.dtype)
 
     def __len__(self) -> int:
         return len(self.refs)
@@ -74,8 +75,7 @@ class Encoded:
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         out = np.empty(self.shape, self.dtype)
-        reader = FieldReader(self.batch.spec, self.batch.pages(), host_kernels("auto"), Guard())
-        reader.decode([np.ascontiguousarray(self.refs)], [out])
+        host_kernels("auto").decode(self.batch.pages(), [self.refs.copy()], [out], expand)
         return np.asarray(out, dtype)
 
 
@@ -113,7 +113,8 @@ class Sender:
         counts = pages.count(kept, held[numbers].tolist(), block.oldest, end)
         commit([*counts, (held, numbers, kept)])
         field.drop_dead_pages()
-        batch = WriteBatch(self._name, field.spec, data, moved.copies[:, :2])
+        spec = field.spec
+        batch = WriteBatch(self._name, spec.shape, spec.dtype.str, data, moved.copies[:, :2])
         return batch, moved.refs.reshape(refs.shape)
 
 
@@ -146,9 +147,10 @@ class Receiver:
         source, head, size = batch.pages(), pages.head, pages.page_bytes
         reach = pages.geometry.copy_reach(field.spec.item_bytes)
         to = Destination(head, pages.geometry.shift, reach, np.array(known, np.int64))
-        refs = np.stack([column.refs for column in columns], axis=1).ravel()
+        refs = np.array([column.refs for column in columns]).T.ravel()
         data = bytearray(move(source, refs, to, []).end - head)
-        outs = np.split(np.frombuffer(data, np.uint8), range(size - head % size, len(data), size))
+        whole = np.frombuffer(data, np.uint8)
+        outs = [whole[max(at, 0) : at + size] for at in range(-(head % size), len(data), size)]
         moved = move(source, refs, to, outs)
         copies = {names[at]: (copy, needs) for at, copy, needs in moved.copies.tolist()}
         oldest = int(moved.copies[:, 2].min(initial=head))

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,7 @@ class Owner(Link):
         self._writers: Writers | None = None
         self._described: tuple[Schema | None, str] = None, ""
         self._pack_bytes = 0  # of the last batch, so that the next seldom outgrows its arena
-        self._lent = _LentGenerators()
+        self._generators = [np.random.PCG64(0), np.random.PCG64(0)]  # They take on handles' states.
         self._address = channel.serve(self)
 
     def prepare_for_copy(self) -> None:
@@ -65,14 +66,18 @@ class Owner(Link):
             parts = [channel.StandIn(len(taken) - 1, part) for part in range(1 + len(extra))]
             return parts[0], parts[1:]
 
+        # A handle's own generator comes first and the common one last, and they may be the same.
+        lent = self._generators[: len(states)]
+        random: Any = SimpleNamespace(generator=lambda: lent[0], common_generator=lambda: lent[-1])
         with ring.lock:
-            own, self._lent.states = ring.random, states
-            ring.random, ring.table.finish_elsewhere = self._lent, pack_for_handle  # type: ignore[assignment]
+            for generator, state in zip(lent, states, strict=True):
+                generator.state = state
+            own, ring.random, ring.table.finish_elsewhere = ring.random, random, pack_for_handle
             try:
                 result = self.serve_call(*call)
             finally:
                 ring.random, ring.table.finish_elsewhere = own, None
-            states, schema = self._lent.states, self.serve_schema()
+            states, schema = [generator.state for generator in lent], self.serve_schema()
         return states, schema, taken, channel.dumps(result)
 
     def serve_schema(self) -> str:
@@ -122,27 +127,3 @@ class Owner(Link):
         if self._writers is None or self._writers.ring is not ring:  # as after `load_state_dict`
             self._writers = Writers(ring)
         return self._writers
-
-
-class _LentGenerators:
-    """Stands in for the ring's `RandomSource` while a handle's call draws."""
-
-    def __init__(self) -> None:
-        self._generators = [np.random.PCG64(0), np.random.PCG64(0)]
-        self._count = 1  # A source that has no generator of its own uses the common one for both.
-
-    @property
-    def states(self) -> list[Any]:
-        return [generator.state for generator in self._generators[: self._count]]
-
-    @states.setter
-    def states(self, states: list[Any]) -> None:
-        self._count = len(states)
-        for generator, state in zip(self._generators, states, strict=False):
-            generator.state = state
-
-    def generator(self) -> np.random.PCG64:
-        return self._generators[0]
-
-    def common_generator(self) -> np.random.PCG64:
-        return self._generators[self._count - 1]
