@@ -101,3 +101,9 @@ def test_impossible_pairs_are_refused(follows):
         state["schema"][0]["follows"] = "done"
     with pytest.raises(FormatError):
         buffer.__setstate__(state)
+
+
+@spellings
+def test_a_codec_for_a_nested_dict_covers_its_fields_and_its_partners(name):
+    buffer = spelled(name, codec={"obs": "lz4"})
+    assert [field.codec for field in buffer.stats().fields.values()] == ["lz4", "lz4"]

@@ -137,6 +137,7 @@ class Table:
             columns = self.schema.new_columns(self.store, self.capacity, self.streams)
             emptied = (self, "columns", columns), (self, "texts", Texts())
             self.store.commit([*cursor_updates, *emptied])
+            self.store.delivery.release_pinned()
 
     def copy_fields(self, other: "Table") -> None:
         """Gives a new table the fields and the scales of another."""

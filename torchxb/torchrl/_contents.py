@@ -11,6 +11,7 @@ from typing_extensions import Self
 
 from torchxb._core.options import Options
 from torchxb._core.values import whole_number
+from torchxb._delivery.download import on_host
 from torchxb._io.archive import refusing_damage
 from torchxb._store.store import Store
 from torchxb._table.containers import Outline, fill, is_non_tensor
@@ -54,7 +55,7 @@ class Contents:
 
         As in a TensorDict, a field that it lacks is left alone, and a new one is zeros elsewhere.
         """
-        given, table, schema = fields_of(data), self.table, self.table.schema
+        given, table, schema = on_host(fields_of(data)), self.table, self.table.schema
         if schema is None:
             schema = self._schema_of(given, batch_axes, outline_of(data, batch_axes))
         elif not given.keys() <= schema.by_path.keys():

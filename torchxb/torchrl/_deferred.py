@@ -70,7 +70,9 @@ class DeferredTensor(torch.Tensor):
         if func.is_view and isinstance(first := args[0], cls):
             source, device = first._source, first._device
             metas = func(first._meta, *args[1:], **kwargs)
-            return tree_map_only(torch.Tensor, lambda meta: cls(source, meta, device), metas)
+            if isinstance(metas, torch.Tensor):
+                return cls(source, metas, device)
+            return [cls(source, meta, device) for meta in metas]
         return _run_decoded(func, list(args), kwargs)
 
     def decode(self) -> torch.Tensor:

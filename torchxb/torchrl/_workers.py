@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from torchxb._delivery.download import on_host
 from torchxb._sharing import channel
 from torchxb._sharing.links import Link
 from torchxb._sharing.writer import Writer
@@ -83,7 +84,7 @@ class Worker(Link):
 
     def _encode(self, cursor: Any, data: Any) -> tuple[list[int], dict[Any, Any]] | None:
         """The rows and the values by field, or None if the owner must see the steps as they are."""
-        schema, given = self._schema, fields_of(data)
+        schema, given = self._schema, on_host(fields_of(data))
         lacked = (leaf for leaf in schema.leaves if leaf.path not in given)
         if not given.keys() <= schema.by_path.keys() or not all(leaf.is_small for leaf in lacked):
             return None
