@@ -45,7 +45,7 @@ def test_a_tensor_buffer_refuses_it_first_or_later(form, width, method):
     buffer, array = TensorBuffer(10), np.ones((2, 3, width), np.float32)
     for _ in range(2):
         count = len(buffer)
-        with pytest.raises(TypeError, match=r"'x(/0/0)?'.*masked array"):
+        with pytest.raises(TypeError, match=r"'x(/0)*'.*masked array"):
             getattr(buffer, method)({"x": form(array)})
         assert len(buffer) == count
         getattr(buffer, method)({"x": array})

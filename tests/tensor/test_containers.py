@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import pickle
-from collections import namedtuple
+from collections import deque, namedtuple
 from typing import Any
 
 import numpy as np
@@ -146,6 +146,38 @@ def test_tuples_that_are_not_containers():
         assert_same(buffer[:], {"obs": X[:count, :4], "reward": N[:count].double()})
 
 
+@pytest.mark.parametrize("count", [1, 2, 3])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: {"obs": x[:4], "next_obs": x[4:8]},
+        lambda x: {"obs": {"a": x[:2], "b": x[0]}, "reward": x[1]},
+        lambda x: {"obs": (x[:2], x[2:5], x[0], x[1]), "reward": x[1]},
+    ],
+)
+def test_zipped_items_and_a_deque_are_batches(make, count):
+    items, buffer, expected = [make(x) for x in X[:count]], TensorBuffer(9), TensorBuffer(9)
+    for _ in range(2):
+        buffer.extend({key: tuple(item[key] for item in items) for key in items[0]})
+    buffer.extend(deque(items))
+    expected.extend(items * 3)
+    assert_same(buffer[:], expected[:])
+
+
+def test_a_later_batch_that_could_be_transposed_is_refused():
+    buffer = TensorBuffer(9)
+    buffer.add({"obs": (X[0], X[1])})
+    with pytest.raises(ValueError, match="the tuple 'obs' could hold"):
+        buffer.extend({"obs": ((X[0], X[1]), (X[2], X[3]))})
+
+
+def test_a_data_frame_with_arrays_and_missing_text():
+    pandas, buffer = pytest.importorskip("pandas"), TensorBuffer(9)
+    buffer.extend(pandas.DataFrame({"obs": list(X[:2].numpy()), "task": ["x", None]}))
+    assert buffer[:]["task"] == ["x", None]
+    assert_same(buffer[:]["obs"], X[:2])
+
+
 def test_an_empty_container_may_come_and_go():
     buffer = TensorBuffer(9)
     for item in {"n": 0, "info": {}}, {"n": 1}, {"n": 2, "other": {}}:
@@ -179,6 +211,9 @@ def test_a_structured_array_keeps_its_names():
     ("batch", "error", "cause"),
     [
         ([{"a": 1}, {"b": 1}], ValueError, r"number 1 has the keys \['b'\]"),
+        ({"obs": (X[:2], X[2:4]), "n": N[:2]}, ValueError, "the tuple 'obs' could hold"),
+        (({"a": X[0]}, {"a": X[1]}), ValueError, "the tuple 'item' could hold"),
+        ({"x": [1, "a"]}, TypeError, "was given 'a'"),
         ({0: [1], "0": [1]}, ValueError, "names of their own"),
         ([{"agents": [{"x": 1}]}], TypeError, "in a tuple, not a list"),
     ],

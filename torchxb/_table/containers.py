@@ -13,6 +13,7 @@ longer has the same fields, comes back as a dict.
 
 import dataclasses
 import sys
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial, reduce
 from numbers import Integral
@@ -64,7 +65,10 @@ def _members_by_key(value: Any, path: Path) -> dict[Any, Any] | None:
     if (pandas := sys.modules.get("pandas")) and isinstance(value, pandas.DataFrame):
         if not value.columns.is_unique:
             raise ValueError(f"the columns of {name_of(path)!r} need names of their own")
-        return {name: column.to_numpy() for name, column in value.items()}
+        return {  # A column of objects holds text, in which NaN stands for None, or arrays.
+            name: [*c.to_numpy(object, na_value=None)] if c.dtype.kind == "O" else c.to_numpy()
+            for name, c in value.items()
+        }
     if pandas and isinstance(value, pandas.Series) and value.index.inferred_type == "string":
         return dict(value.items()) if value.index.is_unique else None  # It is a row of a DataFrame.
     return None
@@ -90,11 +94,11 @@ def _entries(mapping: Any, path: Path) -> dict[Any, Any]:
 
 def members_of_batch(value: Any, path: Path) -> dict[str, Any] | None:
     """Like `members`. A list of containers gives, for each name, the list of what they hold."""
-    if not (isinstance(value, list) and value):
+    if not (isinstance(value, (list, deque)) and value):
         return members(value, path)
     if (first := members(value[0], path)) is None:
         return None
-    rows = [first, *(members(one, path) or {} for one in value[1:])]
+    rows = [members(one, path) or {} for one in value]
     for at, row in enumerate(rows):
         if row.keys() != first.keys():
             raise ValueError(
@@ -119,29 +123,68 @@ def outline_of(container: Any, inner: dict[str, Outline]) -> dict[str, Any]:
 def take_apart(item: Any, is_batch: bool) -> tuple[Outline, dict[Path, Any]]:
     """The outline of a buffer's first item or batch, and the value of each field.
 
-    A tuple inside it is a container, with two exceptions. In an item, one of Python's numbers is a
-    vector. In a batch, they all hold a value for each item, as `zip(*items)` gives, unless as
-    containers they would hold arrays of the batch's length.
+    A tuple in a batch may be a container, or hold a value for each item as `zip(*items)` gives. The
+    reading is taken in which all the fields have the same number of items.
     """
+    outline, fields = containers = _read(item, is_batch, tuples_are_rows=False)
+    if not is_batch:
+        return containers
+    is_nested = type(item) is tuple and len(item) > 1 and members(item[0], ()) is not None
+    if is_nested and type(item[0]) is not tuple and _are_alike(item):
+        raise _ambiguous(())
+    if not _have_one_length(fields):
+        return _read(item, True, tuples_are_rows=True)
+    try:
+        rows = _read(item, True, tuples_are_rows=True)
+    except ValueError:  # Some tuple has containers with different keys.
+        return containers
+    lists = {path: value for path, value in rows[1].items() if path not in fields}
+    do_stack = _have_one_length(rows[1]) and all(map(_are_alike, lists.values()))
+    if rows[0] == outline or not do_stack:
+        return containers
+    # `zip` would have made a tuple of every field. An empty tuple loses nothing either way.
+    if len(lists) < len(rows[1]) and any(lists.values()):
+        raise _ambiguous(next(iter(lists)))
+    return rows
+
+
+def _read(item: Any, is_batch: bool, tuples_are_rows: bool) -> tuple[Outline, dict[Path, Any]]:
     fields: dict[Path, Any] = {}
 
-    def visit(value: Any, path: Path, tuples_are_rows: bool) -> Outline:
+    def visit(value: Any, path: Path) -> Outline:
         if tuples_are_rows and path and type(value) is tuple:
             value = list(value)
-        one = value[0] if is_batch and isinstance(value, list) and value else value
+        one = value[0] if is_batch and isinstance(value, (list, deque)) and value else value
+        # Inside an item, a tuple of Python's numbers is one vector.
         is_vector = path and (one is not value or not is_batch) and _is_vector(one)
         inner = None if is_vector else (members_of_batch if is_batch else members)(value, path)
         if inner is None:
             fields[path] = value
             return None
-        outlines = {n: visit(member, (*path, n), tuples_are_rows) for n, member in inner.items()}
-        return outline_of(one, outlines)
+        return outline_of(one, {name: visit(part, (*path, name)) for name, part in inner.items()})
 
-    outline = visit(item, (), False)
-    if is_batch and (len(lengths := set(map(length_of, fields.values()))) != 1 or None in lengths):
-        fields.clear()
-        outline = visit(item, (), True)
-    return outline, fields
+    return visit(item, ()), fields
+
+
+def _have_one_length(fields: Mapping[Path, Any]) -> bool:
+    lengths = set(map(length_of, fields.values()))
+    return len(lengths) == 1 and None not in lengths
+
+
+def _are_alike(values: Iterable[Any]) -> bool:
+    """Whether these could be one field's values, or whole items, as far as a glance shows."""
+    forms = [
+        (type(x), getattr(x, "shape", 0), getattr(x, "dtype", 0), [*(members(x, ()) or ())])
+        for x in values
+    ]
+    return all(form == forms[0] for form in forms)
+
+
+def _ambiguous(path: Path) -> ValueError:
+    return ValueError(
+        f"the tuple {name_of(path)!r} could hold the parts of an item, or a value for each item: "
+        "pass a namedtuple or a dict for the first, or a list for the second"
+    )
 
 
 def length_of(value: Any) -> int | None:
@@ -217,6 +260,8 @@ def collect(tree: Any, item: Any, values: list[Any], is_batch: bool, path: Path 
         values[tree] = item
         return type(item) is np.ndarray or not isinstance(item, Mapping)
     if type(item) is not dict or item.keys() != tree.keys():
+        if is_batch and type(item) is tuple and _holds_rows(tree, item, path):
+            item = list(item)
         if is_batch and type(item) is list and not item:
             item = dict.fromkeys(tree, item)
         item = (members_of_batch if is_batch else members)(item, path)
@@ -234,6 +279,16 @@ def collect(tree: Any, item: Any, values: list[Any], is_batch: bool, path: Path 
         elif not collect(branch, item[name], values, is_batch, (*path, name)):
             return False
     return True
+
+
+def _holds_rows(tree: Any, item: tuple[Any, ...], path: Path) -> bool:
+    """Whether a tuple in a later batch has a container for each item, and is not the container."""
+    if [*tree] != [*map(str, range(len(item)))]:
+        return True
+    has_field = any(type(branch) is int for branch in tree.values())
+    if has_field and all(type(one) is tuple and len(one) == len(item) for one in item):
+        raise _ambiguous(path)
+    return False
 
 
 def fill(tree: Any, values: Sequence[Any], wrap: Any = None) -> Any:

@@ -152,7 +152,8 @@ def _numbers(path: Path, value: Any) -> Array:
             raise ValueError(f"{name_of(path)!r} is a dict here, and was not in the first item")
         fault = f"torch has no dtype for {array.dtype}"
         if array.dtype.kind in "OU" and array.size:
-            odd = next((x for x in array.flat if not isinstance(x, Number)), array.flat[0])
+            given = np.asarray(value, object).ravel()
+            odd = next((x for x in given if not isinstance(x, Number)), given[0])
             fault = f"it is a field of numbers, and was given {reprlib.repr(odd)}"
             fault += ". Put dicts in a tuple, not a list" if isinstance(odd, dict) else ""
         raise TypeError(f"cannot store {name_of(path)!r}: {fault}")
