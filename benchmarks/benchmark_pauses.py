@@ -41,7 +41,7 @@ def latents(items: int) -> dict[str, float]:
 def many_streams(items: int, updates: int) -> dict[str, dict[str, float]]:
     """Goes on adding to a full ring of MsPacman for half a lap, and then updates random items."""
     rng, game = np.random.default_rng(0), joined(list(batches_of("MsPacman", RECORDED_STEPS, 100)))
-    game = {name: game[name] for name in ("obs", "next_obs")}
+    game = {name: np.ascontiguousarray(game[name]) for name in ("obs", "next_obs")}
     starts, recorded = rng.integers(len(game["obs"]), size=STREAMS), len(game["obs"])
     batch = {name: array[:UPDATED].copy() for name, array in game.items()}
 
@@ -88,7 +88,7 @@ def main() -> None:
     args = parser.parse_args()
     torch.set_num_threads(1)  # The allocator keeps its defaults, which decide the peak.
     results = {"latents": latents(round(250 * args.scale) * 1000)}
-    results |= many_streams(round(1_000_000 * args.scale), round(300 * args.scale))
+    results |= many_streams(round(1_000_000 * args.scale), round(150 * args.scale))
     results["refusals"] = refusals(round(10_000_000 * args.scale))
     for name, figures in results.items():
         print(f"{name}: {figures}")

@@ -20,15 +20,16 @@ class PageTable:
         self.shift = shift
         self.page_bytes = 1 << shift
         self.pages: dict[int, NDArray[np.uint8]] = {}
-        # The PageEntry array of records.h: page n is in row n modulo a power of two.
+        # The PageEntry array of records.h: each page's number, address and size. It is a hash table
+        # in which page n is in row n modulo a power of two.
         self.entries = np.full((8, 3), _VACANT, np.int64)
-        self.insertions = 0  # tells whoever caches facts about the pages when to look again
-        self.head = np.zeros(1, np.int64)  # the offset of the first free byte
+        self.insertions = 0  # Whoever caches facts about the pages looks again when this changes.
+        self.head = np.zeros(1, np.int64)  # The offset of the first free byte.
         # The PageCounts array of append.c, in the same rows: the references into the page now, all
         # that there have ever been, and the oldest page that its stacks lead to.
         self.counts = np.zeros((8, 3), np.int64)
-        self.idle: set[int] = set()  # every page that has no references, and perhaps others
-        self.may_have_dead = False  # whether a page became idle since the dead ones were dropped
+        self.idle: set[int] = set()  # Every page that has no references, and perhaps others.
+        self.may_have_dead = False  # Whether a page became idle since dead ones were last dropped.
 
     def insert(self, number: int, page: NDArray[np.uint8]) -> None:
         while self.entries[number % len(self.entries), 0] not in (_VACANT, number):

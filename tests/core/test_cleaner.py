@@ -6,6 +6,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from test_interruptions import ctrl_c_at
 
 from oracle import assert_same_bits
 from stored import written
@@ -23,7 +24,7 @@ def small_slices(monkeypatch):
     monkeypatch.setattr(cleaner, "_SLICE_REFS", 1 << 9)
     monkeypatch.setattr(cleaner, "_ROWS_AT_A_TIME", 1000)
     monkeypatch.setattr(cleaner, "SLACK_BYTES", 0)
-    monkeypatch.setattr(reencoder, "_FREE_BYTES", 0)
+    monkeypatch.setattr(reencoder, "_MOST_OWED_BYTES", 0)
     monkeypatch.setattr(reencoder, "_RAW_BYTES_A_SLICE", 1 << 18)
 
 
@@ -153,3 +154,25 @@ def test_a_codec_may_be_given_for_a_whole_nested_dict():
     buffer.add({"obs": dict.fromkeys("ab", noise(300)), "obscure": noise(300)})
     codecs = {name: field.codec for name, field in buffer.stats().fields.items()}
     assert codecs == {"obs/a": "zstd", "obs/b": "lz4", "obscure": "none"}
+
+
+@pytest.mark.usefixtures("small_slices")
+def test_ctrl_c_anywhere_in_an_update_or_its_housekeeping_loses_nothing():
+    rng, model = np.random.default_rng(0), scenes(4, 1000)
+    model = {name: array.copy() for name, array in model.items()}
+    buffer, interrupted = TensorBuffer(4000, streams=4), 0
+    buffer.extend(model)
+    for _ in range(150):
+        ids = np.unique(rng.integers(4000, size=16))
+        new = {name: 255 - array[ids] for name, array in model.items()}
+        try:
+            with ctrl_c_at(rng.integers(12_000)):
+                buffer.update(ids, new)
+        except KeyboardInterrupt:
+            interrupted += 1
+        if np.array_equal(buffer.get(ids)["obs"], new["obs"]):
+            for name in model:
+                model[name][ids] = new[name]
+    assert 20 < interrupted < 150
+    assert_same_bits({k: v.numpy() for k, v in buffer[:].items()}, model)
+    assert_counts_are_those_of_the_rows(buffer)

@@ -26,7 +26,7 @@ def filled(**options):
 
 @pytest.mark.parametrize("codec", ["auto", "zstd", "plain", {"state/z": "plain"}], ids=str)
 def test_any_updates_agree_with_plain_tensors(codec, backend, monkeypatch, tmp_path):
-    monkeypatch.setattr(reencoder, "_FREE_BYTES", 0)
+    monkeypatch.setattr(reencoder, "_MOST_OWED_BYTES", 0)
     monkeypatch.setattr(reencoder, "_STEPS_A_BAND", 4)
     monkeypatch.setattr(reencoder, "_RAW_BYTES_A_SLICE", 10_000)
     rng, end = np.random.default_rng(0), 5

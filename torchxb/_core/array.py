@@ -111,7 +111,7 @@ class CompressedArray(NDArrayOperatorsMixin):
         return np.array(self).__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return 1, 0  # the CPU
+        return 1, 0  # This is DLPack's name for the CPU.
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         targets = inputs[:1] if method == "at" else kwargs.get("out", ())

@@ -4,8 +4,8 @@ Note [Memory follows live content]
 A ring's pages usually die in the order that they were written, and go by Note [When a page may
 go]. But updates leave dead records all over the field, a key that a still scene uses for many laps
 keeps every page after it, and a page of large frames can outweigh the whole buffer. So several
-times a lap the cleaner estimates the live bytes from the pages' counts. If far more is held, it
-starts a *pass*, which copies all that is live to the head.
+times a lap, in a *review*, the cleaner estimates the live bytes from the pages' counts. If far more
+is held, it starts a *pass*, which copies all that is live to the head.
 
 A pass goes through the old pages from the newest to the oldest, a few in each *slice*. A slice
 copies the items of its pages, and points their rows at the copies in one commit. Links only lead
@@ -13,13 +13,15 @@ backwards, so nothing needs those pages any more and they go at once: the field 
 than a slice twice. Writes pay for the slices in proportion to their size, so none waits for long.
 
 Writes go on between the slices, and a new item that links back over a slice keeps that slice's
-pages for a lap. So if it costs little, every stream starts afresh with a key after each slice.
-Slices also push the streams' keys out of reach. Where keys are so large that this would matter,
-as with still photographs, the slices are made large enough that starting afresh costs little.
+pages for a lap. So if it costs little, every stream *restarts* after each slice: its next item
+links to nothing older, and stores a new key. A link can only reach so far back, so enough slices
+force a restart anyway. Where keys are so large that this would matter, as with still photographs,
+the slices are made large enough that a restart after each costs little.
 """
 
 import ctypes
 import sys
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -32,11 +34,11 @@ from torchxb_kernels.interface import Array, Destination, HostKernels, Moved, Re
 SLACK_BYTES = 3 << 19  # This many dead bytes are never worth a copy.
 _REVIEWS_A_LAP = 8
 _LEAST_RAW_BYTES_BETWEEN_REVIEWS = 1 << 19
-_ITEMS_MOVED_AN_ITEM_WRITTEN = 8
+_ITEMS_MOVED_AN_ITEM_WRITTEN = 6
 _SLICE_BYTES, _SLICE_REFS = 1 << 23, 1 << 15  # A usual slice ends at the first that it reaches.
 # A pass searches all the rows this many times, each time for the items of many slices.
 _SEARCHES_A_PASS, _ROWS_AT_A_TIME = 16, 1 << 17
-# Starting the streams afresh counts as cheap if a slice, or a link's reach, is this much larger.
+# Restarting the streams counts as cheap if a slice, or a link's reach, is this much larger.
 _SLICE_OVER_RESTART, _REACH_OVER_RESTART = 16, 32
 _NO_COPIES: Refs = np.zeros((0, 3), np.int64)
 
@@ -46,18 +48,20 @@ _trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == 
 class _Pass(NamedTuple):
     """How far a pass has come."""
 
-    restart_bytes: int  # What it costs to start every stream afresh.
+    restart_bytes: int  # What it costs to restart every stream.
     stop: int  # The items before this offset have yet to move.
-    copies: Refs  # The `Moved.copies` of what lies before it too, but has been needed already.
-    searched: int  # `rows` has, for each column, the rows that referred to this offset or later.
+    # Records before `stop` that earlier slices have had to copy already, such as old keys. As in
+    # `Moved.copies`, a row has the original's offset, the copy's, and the oldest that this needs.
+    copies: Refs
+    # The last search found, in each column, the `rows` that refer to offsets from `searched` on.
+    searched: int
     rows: list[Refs]
 
 
 class Cleaner:
     """One field's cleaner. The `columns` that it is given are flat arrays of references.
 
-    Its clock counts the items written to the field. References in any other array are not moved,
-    and they keep their pages.
+    References in any other array are not moved, and they keep their pages.
     """
 
     def __init__(
@@ -70,15 +74,20 @@ class Cleaner:
         self.trusted_until = 0  # After this time, the live bytes may be fewer than that.
 
     def step(self, columns: list[Refs], due: int, now: int) -> int:
-        """Does the review or the slice that was `due` by `now`, and returns when the next is."""
+        """Does a review or a slice, and returns when the next one is due.
+
+        Times are counts of the items written. If `now` is past `due`, the slices catch up.
+        """
         usage, moved = self._pages.usage(), 0
         items = int(usage.refs.sum()) // len(columns)
         # The estimate is blind to sizes within a page, so it may be too high by about one.
         guess = int(usage.live_bytes.sum()) - self._pages.page_bytes
+        if now < self.trusted_until:
+            guess = max(guess, self.measured_bytes)
         if self._pass is not None:
             moved = self._move_slice(columns)
-        elif self._is_wasteful(max(guess, self.measured_bytes * (now < self.trusted_until))):
-            self.trusted_until = now + items // 2
+        elif self._is_wasteful(guess):
+            self.trusted_until = now + items // 2  # In half a lap, half of the items are new.
             moved = self._move_slice(columns, only_if_wasteful=True)
         if self._pass is not None:
             return due + moved // len(columns) // _ITEMS_MOVED_AN_ITEM_WRITTEN
@@ -103,7 +112,8 @@ class Cleaner:
         refs = refs[refs >= self._pages.mapped_end]
         for stop in range(len(refs), 0, -_SLICE_REFS):
             some = refs[max(stop - _SLICE_REFS, 0) : stop]
-            _, copies, end = self._copy(some if end == start else some[::-1], end, copies, [])
+            in_order = some if end == start else some[::-1]  # This is `_move_slice`'s order.
+            _, copies, end = self._lay_out(in_order, end, copies)
             copies = copies[copies[:, 0] < some[0]]
         return end - start
 
@@ -136,13 +146,13 @@ class Cleaner:
         # Copying later slices backwards keeps the items that share a key as near to one another as
         # they were. Otherwise some would be out of its reach, and each pass would add copies of it.
         refs, order = _distinct(old), slice(None, None, 1 if is_first else -1)
-        moved = self._copy(refs[order], head, state.copies, [])
+        moved = self._lay_out(refs[order], head, state.copies)
         if only_if_wasteful and len(old) == pages.usage().refs.sum():  # It is the whole field.
             self.measured_bytes = moved.end - head
             if not self._is_wasteful(self.measured_bytes):
                 return 0
-        self._copy(refs[order], head, state.copies, pages.room(head, moved.end))
-        if is_first:  # The streams follow their newest items, and drop all links to the old pages.
+        self._lay_out(refs[order], head, state.copies, pages.room(head, moved.end))
+        if is_first:  # The encoder links to the copies from now on, and never to the old pages.
             copies = moved.copies[moved.copies[:, 0].argsort(kind="stable")]
             self._encoder.pass_over(pages.head, moved.end, copies)
             self._encoder.forget_before(head)
@@ -156,7 +166,7 @@ class Cleaner:
         commit(
             [
                 *zip(columns, rows, by_column, strict=True),
-                *pages.count_copies(new, old, moved),
+                *pages.account_for_copies(new, old, moved),
                 (pages, "cleaned_bytes", pages.cleaned_bytes + moved.end - pages.head),
                 (pages, "floor", max(pages.floor, state.stop)),
                 (self, "_pass", following if len(pages.usage(start).refs) else None),
@@ -192,21 +202,24 @@ class Cleaner:
         rows = _search(columns, searched, state.stop, int(refs[last]))
         return start, state._replace(searched=searched, rows=rows)
 
-    def _copy(self, refs: Refs, head: int, earlier: Refs, outs: list[Array]) -> Moved:
-        """`move` to `head`, linking to the `earlier` copies. With no `outs`, it only counts."""
+    def _lay_out(self, refs: Refs, head: int, earlier: Refs, outs: Sequence[Array] = ()) -> Moved:
+        """Places copies from `head` on, which link to the `earlier` ones, and fills any `outs`."""
         pages = self._pages
         known = earlier[earlier[:, 2] >= max(pages.floor, head - self._reach)]
         to = Destination(head, pages.geometry.shift, self._reach, known)
-        return self._kernels.move(pages.table, refs, to, outs)
+        return self._kernels.move(pages.table, refs, to, [*outs])
 
     def _restart_bytes(self, columns: list[Refs]) -> int:
-        """How much more an item of every stream takes on its own than after the one before it."""
+        """Measures the newest turn (an item of every stream), and the newest two.
+
+        Both have the keys. So twice one turn, less two turns, leaves just the keys.
+        """
         usage, head, turn = self._pages.usage(), self._pages.head, self._streams * len(columns)
         older = usage.refs.cumsum() - usage.refs >= 2 * turn
         start = int(usage.offsets[~older].min(initial=head))
         rows = _search(columns, start, head, int(usage.refs[~older].sum()))
         refs = np.sort(np.concatenate([c[at] for c, at in zip(columns, rows, strict=True)]))
-        one, two = (self._copy(refs[-n * turn :], head, _NO_COPIES, []).end - head for n in (1, 2))
+        one, two = (self._lay_out(refs[-n * turn :], head, _NO_COPIES).end - head for n in (1, 2))
         return 2 * one - two
 
 

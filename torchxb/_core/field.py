@@ -87,14 +87,14 @@ class Field(FieldReader):
         return self._encoder.encoder is None or self._has_uncommitted_block
 
     def emptied(self) -> "Field":
-        """A successor with no items, which keeps what this one learned of the layout."""
+        """A new field with no items, which keeps what this one has learned of the layout."""
         geometry, allocate = self.pages.geometry, self.pages.allocate
         return Field(
             self.spec, geometry, self.codec, self.kernels, self.guard, allocate, self._encoder
         )
 
     def conform(self, name: str, value: Any, rows: tuple[int, ...]) -> Array:
-        """`value` as the items for `rows`, along one axis."""
+        """Checks a value for rows of this shape, and returns its items along one axis."""
         shape, dtype = rows + self.spec.shape, self.spec.dtype
         if type(value) is not np.ndarray or value.dtype is not dtype or value.shape != shape:
             value = conform(name, value, shape, dtype, len(rows))
@@ -108,10 +108,10 @@ class Field(FieldReader):
         check: Callable[[int], None] | None = None,
         earlier: Sequence[Refs] = (),
     ) -> Block:
-        """The first step of an add, which changes nothing that is stored.
+        """Encodes the items of a write. Nothing that is stored changes until `stage` is committed.
 
-        On the way it may tell `check` how many bytes it has made so far. The streams take up
-        the keys of any `earlier` items: see Note [Resuming a stream].
+        A long write calls `check` now and then with the bytes made so far. If there are `earlier`
+        items, the streams go on from their keys: see Note [Resuming a stream].
         """
         self._has_uncommitted_block = True
         return self._encoder.encode(self.table, arrays, streams, self.pages.head, check, earlier)

@@ -17,7 +17,7 @@ class FieldSpec:
     name: str
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    capacity: int  # in items
+    capacity: int  # This counts items.
     streams: int
 
     @property
@@ -38,7 +38,7 @@ class FieldReader:
 
     def decode(self, refs: list[Refs], outs: list[Array]) -> None:
         """Decodes each contiguous array of references into its output."""
-        if len(refs) == 2 and refs[0].size == refs[1].size:  # side by side they share frames
+        if len(refs) == 2 and refs[0].size == refs[1].size:  # Frames that they share decode once.
             self.kernels.decode(self.table, refs, outs, expand)
             return
         for column, out in zip(refs, outs, strict=True):

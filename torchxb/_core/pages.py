@@ -1,10 +1,12 @@
-"""The append-only pages that hold one field's stacks and records.
+"""The append-only pages that hold one field's stacks and records. docs/format.md describes those.
 
 Note [When a page may go]
 Items refer to stacks, and stacks lead back to records, by at most `span_pages` pages. Each page
 counts the references to its stacks, and knows the oldest page that those stacks lead to. A page
 goes once it has no references, and no later page in use leads back to it or beyond. Encoders are
 told first, so that they never link to it again. The counts change in the same commit as the rows.
+
+A page whose references may all have gone is *idle*, and `drop_dead` looks only at those.
 
 Bytes past the head are only staged: no reference leads there, and the next write may replace them.
 A written byte never changes: a page that goes is released to the allocator, not overwritten.
@@ -51,7 +53,8 @@ class Geometry(NamedTuple):
     def choose(cls, item_bytes: int, streams: int, full_bytes: int = 0) -> "Geometry":
         """`full_bytes` is the size of the field when full, if that is known."""
         item = item_bytes + _MOST_OVERHEAD
-        # Even on noise, every stream's last observation must stay within reach.
+        # Even on noise, every stream's last observation must stay within reach. A step may write
+        # two items, and this is room for two steps of every stream.
         span = min((4 * streams + 2) * item, _MAX_SPAN_BYTES)
         # Records never straddle pages: at 16 to a page, little is lost at the ends.
         page = max(1 << 18, 2 * item, min(16 * item, 1 << 26))
@@ -89,6 +92,8 @@ class PageUsage(NamedTuple):
 
 
 class Pages:
+    """Allocates, counts and releases the pages of a `PageTable`."""
+
     def __init__(
         self, shape: tuple[int, ...], itemsize: int, geometry: Geometry, allocate: Allocate
     ) -> None:
@@ -100,16 +105,9 @@ class Pages:
         self.cleaned_bytes = 0  # How far cleaning, and not writing, has moved the head.
         self.mapped_end = 1  # The pages that are read from a saved file all lie before this offset.
         self._mapped: set[int] = set()  # These are their numbers.
-        self.allocate_with(allocate)
-
-    def allocate_with(self, allocate: Allocate) -> None:
-        """Takes pages from this allocator from now on, and moves the present ones to it."""
         self.allocate, self.is_in_directory = allocate, isinstance(allocate, DiskAllocator)
         if self.is_in_directory:
             _in_directories.add(weakref.ref(self, _in_directories.discard))
-        for number in list(self.table.pages):
-            self._copy_page(number, allocate)
-        self._mapped, self.mapped_end = set(), 1
 
     @property
     def head(self) -> int:
@@ -121,6 +119,7 @@ class Pages:
 
     @property
     def held_bytes(self) -> int:
+        """All the pages, without the part of the last one that is not written yet."""
         pages = self.table.pages
         unwritten = (next(reversed(pages), 0) + 1) * self.page_bytes - self.head
         return max(0, len(pages) * self.page_bytes - max(unwritten, 0))
@@ -162,6 +161,10 @@ class Pages:
         sizes = np.minimum(self.head - offsets, self.page_bytes)
         return PageUsage(offsets, counts[:, USES], sizes * counts[:, USES] // counts[:, ADDED])
 
+    def live_bytes(self) -> int:
+        """An estimate for all the pages of `usage`."""
+        return int(self.usage().live_bytes.sum())
+
     def estimate_trailing_bytes(self) -> int:
         """The dead bytes that a ring like this keeps behind its oldest item, if never cleaned.
 
@@ -170,7 +173,8 @@ class Pages:
         table, (shift, span) = self.table, self.geometry
         in_use = table.counts[:, USES] > 0
         back = int((table.entries[in_use, 0] - table.counts[in_use, OLDEST]).max(initial=0))
-        if 2 * back >= len(table.pages) > 2:  # The first keys are still in use, and may stay so.
+        # Links across half of the field lead to the first keys, which may stay in use much longer.
+        if 2 * back >= len(table.pages) > 2:
             back = span
         return (back + 1) << shift
 
@@ -218,19 +222,19 @@ class Pages:
             gained, lost = Counter(gains).__getitem__, Counter(losses).__getitem__
         assignments: list[Assignment] = [(table.head, 0, end)]
         for number in numbers:
-            row, more = counts[number % len(counts)], gained(number)
-            uses, ever, leads_to = row.tolist()
-            uses += more - lost(number)
+            row, gain = counts[number % len(counts)], gained(number)
+            uses, ever_added, oldest_page = row.tolist()
+            uses += gain - lost(number)
             assignments.append((row, USES, uses))
-            if more:
-                assignments.append((row, ADDED, ever + more))
-            if oldest >> shift < leads_to and number >= first_staged:
+            if gain:
+                assignments.append((row, ADDED, ever_added + gain))
+            if oldest >> shift < oldest_page and number >= first_staged:
                 assignments.append((row, OLDEST, max(oldest >> shift, number - span)))
             if not uses:
                 self._note_idle([number])
         return assignments
 
-    def count_copies(self, added: Refs, removed: Refs, moved: Moved) -> list[Assignment]:
+    def account_for_copies(self, added: Refs, removed: Refs, moved: Moved) -> list[Assignment]:
         """Like `count`, for many references to what `move` has staged. None of them is 0."""
         shift, counts = self.geometry.shift, self.table.counts.copy()
         gains, losses = (
@@ -261,6 +265,7 @@ class Pages:
                 if table.uses(later):
                     needed = min(needed, table.counts.item(later % len(table.counts), OLDEST))
             scanned = min(scanned, number + 1)
+            # A page past the head was staged by a write that failed.
             if number > last or number < min(needed, last):
                 dead.append(number)
         floor = max(((number + 1) << shift for number in dead if number < last), default=0)
@@ -274,7 +279,7 @@ class Pages:
         self.table.may_have_dead = False
 
     def restore(self, head: int, pages: dict[int, Array], uses: Refs) -> None:
-        """See `Field.restore_pages`."""
+        """Takes saved pages, with the count of references into each, ready for appending."""
         self.head, table, numbers = head, self.table, sorted(pages)
         last, filled = divmod(head, self.page_bytes)
         if last < 1 or (filled and last not in pages):

@@ -23,8 +23,8 @@ from torchxb_kernels.interface import Array, Destination, HostKernels, Refs
 
 # How many bytes are encoded again for each byte that an update writes. A field that gains nothing
 # from order, such as a latent state, is encoded only enough to notice if that changes.
-_PACE, _PACE_WITHOUT_GAIN = 5, 1 / 16
-_FREE_BYTES = 1 << 20  # This much may stay owed.
+_PACE, _PACE_WITHOUT_GAIN = 4, 1 / 16
+_MOST_OWED_BYTES = 1 << 20  # No work is done while less than this is owed.
 # Rows are taken in bands, and within a band one stream after another, so that the encoder needs
 # memory for one stream only. Each stream's first item costs a whole stack, so a band is long.
 _STEPS_A_BAND, _MOST_ROWS_A_BAND = 128, 1 << 19
@@ -50,42 +50,44 @@ class Reencoder:
         spec: FieldSpec,
         pages: Pages,
         kernels: HostKernels,
-        writer: FieldEncoder,
+        main_encoder: FieldEncoder,
         encoder: FieldEncoder,
     ) -> None:
-        """`writer` encodes the field's writes. `encoder` is a second one, with a single stream."""
+        """`main_encoder` is the one for writes. `encoder` is a second, with a single stream."""
         self._spec, self._pages, self._kernels = spec, pages, kernels
-        self._writer, self._encoder = writer, encoder
-        self._end = 0  # Where the last block of `encoder` that was committed ends.
+        self._main_encoder, self._encoder = main_encoder, encoder
+        self._end = 1  # Where the last committed block of `encoder` ends. No block ends at 1.
         self._waiting: Refs = np.zeros(0, np.int64)  # The rest of the band's rows.
         self._next_band = 0  # Its first row.
         self._owed_bytes = 0.0
-        self._bytes_a_value = 0.0  # What one column of one item has lately taken in order.
+        self._bytes_in_order = 0.0  # What one column of one item has lately taken in order.
 
-    def follow_update(self, stored: StoredRows, values: int, written: int) -> Iterator[int]:
-        """Pays for an update of so many `values`, which took `written` bytes.
+    def follow_update(self, stored: StoredRows, count: int, written: int) -> Iterator[int]:
+        """Pays for an update of `count` rows times columns, which took `written` bytes.
 
         It works a slice at a time, and after each yields how many items it has replaced.
         """
         if self._pages.mapped_bytes > self._pages.memory_bytes:
             return  # This would bring more from the file into memory than it could save.
-        in_order = values * self._bytes_a_value
+        in_order = count * self._bytes_in_order
+        # Order helps a pair of columns, and a column whose size depends on the order.
         gains = len(stored.columns) > 1 or not math.isclose(written, in_order, rel_tol=0.2)
         self._owed_bytes += written * (_PACE if gains else _PACE_WITHOUT_GAIN)
         values_a_slice = min(
             _RAW_BYTES_A_SLICE // self._spec.item_bytes,
-            _ENCODED_BYTES_A_SLICE * values // max(written, 1),
+            _ENCODED_BYTES_A_SLICE * count // max(written, 1),
         )
         step = max(1, values_a_slice // len(stored.columns))
         seen = 0
-        while self._owed_bytes > _FREE_BYTES:
+        while self._owed_bytes > _MOST_OWED_BYTES:
             if not len(self._waiting):
                 self._waiting = self._band(stored)
             rows, self._waiting = self._waiting[:step], self._waiting[step:]
             size, is_committed = self._encode_again(stored, rows)
-            a_value = size / (len(rows) * len(stored.columns))
-            self._bytes_a_value = (self._bytes_a_value + a_value) / 2
+            each = size / (len(rows) * len(stored.columns))
+            self._bytes_in_order = (self._bytes_in_order + each) / 2
             seen += len(rows)
+            # After a whole round, every item is in order and nothing is owed.
             self._owed_bytes = self._owed_bytes - size if seen < stored.used else 0
             yield len(rows) if is_committed else 0
 
@@ -102,17 +104,16 @@ class Reencoder:
     def _encode_again(self, stored: StoredRows, rows: Refs) -> tuple[int, bool]:
         """Returns the bytes that these items take from now on, and whether they were replaced."""
         columns, pages, encoder, head = stored.columns, self._pages, self._encoder, self._pages.head
-        encoder.pass_over(self._end, head)
+        encoder.pass_over(self._end, head)  # It goes on from its last slice, if that was kept.
         encoder.forget_before(pages.floor)
         block = encoder.encode(pages.table, stored.read(rows), np.zeros_like(rows), head)
         # The rows may share more as they are, if the buffer does not know their streams.
         replaced = np.concatenate([column[rows] for column in columns])
         size = self._kernels.move(pages.table, replaced, _ENDLESS_PAGE, []).end
         if len(block.data) > size + size // 4:
-            self._end = 0
             return size, False
         end = pages.stage(block.data)
-        self._writer.pass_over(head, end)
+        self._main_encoder.pass_over(head, end)
         commit(
             [
                 *((column, rows, refs) for column, refs in zip(columns, block.refs, strict=True)),
@@ -121,5 +122,5 @@ class Reencoder:
                 (self, "_end", end),
             ]
         )
-        pages.drop_dead(self._writer.forget_before)
+        pages.drop_dead(self._main_encoder.forget_before)
         return len(block.data), True

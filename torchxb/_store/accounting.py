@@ -1,7 +1,6 @@
 """A buffer's memory in figures: what it holds, what it will hold, and what its budget allows."""
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
 
 from torchxb._core.array import Column, by_stored_field, stored_array
 from torchxb._core.cleaner import SLACK_BYTES
@@ -68,7 +67,7 @@ class Budget:
         """`plain` is the size of the plain columns, and `used` the share of their rows in use."""
         self._items_until_check = _ITEMS_BETWEEN_CHECKS
         fields = [field for field in fields if not field.pages.is_in_directory]
-        held = sum(field.pages.held_bytes for field in fields)
+        held = sum(field.held_bytes for field in fields)
         full = sum(field.expected_bytes() for field in fields)
         held, full = held + round(plain * used), full + plain
         if full - held < _SAFE_GROWTH_BYTES:
@@ -94,16 +93,10 @@ def _state_of(field: Field, replaced: list[int]) -> tuple[int, ...]:
     return id(field), field.head, field.items_written, field.clean_at, len(replaced)
 
 
-class Sizes(NamedTuple):
-    """The figures of `Stats` that have these names."""
-
-    raw_bytes: int
-    held_bytes: int
-    projected_bytes: int
-    disk_bytes: int
-
-
-def measure(columns: Sequence[Column], items: int, capacity: int, is_ring: bool) -> Sizes:
+def measure(
+    columns: Sequence[Column], items: int, capacity: int, is_ring: bool, is_growing: bool
+) -> dict[str, int]:
+    """The sizes that `Stats` reports, by their names there."""
     plain = sum(stored_array(column).nbytes for column in columns)
     # Rows that were never written are not resident.
     written = plain * items // capacity
@@ -113,8 +106,12 @@ def measure(columns: Sequence[Column], items: int, capacity: int, is_ring: bool)
         in_memory = field.pages.memory_bytes
         held, on_disk = held + in_memory, on_disk + field.held_bytes - in_memory
         projected += _projected_bytes(field, items, is_ring)
-    raw = sum(column.nbytes for column in columns) * items // capacity
-    return Sizes(raw, round(held), round(projected), on_disk)
+    return {
+        "raw_bytes": sum(column.nbytes for column in columns) * items // capacity,
+        "held_bytes": round(held),
+        "projected_bytes": round(held if is_growing else projected),
+        "disk_bytes": on_disk,
+    }
 
 
 def _projected_bytes(field: Field, items: int, is_ring: bool) -> float:
@@ -129,7 +126,7 @@ def _projected_bytes(field: Field, items: int, is_ring: bool) -> float:
     growth = unused * (field.recent_bytes_per_item() or held / max(items, 1))
     peak = held + growth
     if is_ring:
-        live = max(int(pages.usage().live_bytes.sum()), field.cleaner.measured_bytes)
+        live = max(pages.live_bytes(), field.cleaner.measured_bytes)
         live = round(min(held, live + pages.mapped_bytes) + growth)
         dead = field.cleaner.peak_waste(live)
         if not pages.cleaned_bytes:

@@ -19,19 +19,19 @@ from torchxb_kernels.interface import Array, Assignment, Block, HostKernels, Ref
 class RowSpec(NamedTuple):
     """What a buffer says once about the columns that it writes."""
 
-    names: Sequence[str]  # for error messages
-    any_shape: int = 0  # a bit for each column that takes its values in any shape of the right size
-    other_bytes: int = 0  # of the plain columns that it keeps besides these
+    names: Sequence[str]  # These appear in error messages.
+    any_shape: int = 0  # Bit `c` is set if column `c` takes any shape that has the right size.
+    other_bytes: int = 0  # The size of any other plain columns, which the budget counts too.
 
 
 class ColumnSet(NamedTuple):
-    """What follows from the columns of a write. They seldom change from one write to the next."""
+    """Facts about a write's columns, which are kept because the next write has the same ones."""
 
     columns: list[Any]
-    stored: list[Array]  # each plain column itself, and each compressed one's references
-    groups: dict[Field, list[int]]
-    compressed: int  # a bit for each compressed column
-    fields: list[tuple[Field, int]]  # each with the bits of its own columns
+    stored: list[Array]  # Each plain column itself, and each compressed one's references.
+    groups: dict[Field, list[int]]  # The positions of each field's columns.
+    compressed: int  # Bit `c` is set if column `c` is compressed.
+    fields: list[tuple[Field, int]]  # `groups` with the positions as bits, for the native write.
     stored_bytes: int
 
     @classmethod
@@ -47,6 +47,11 @@ class ColumnSet(NamedTuple):
         """All the rows and pages, however little of them is written."""
         return self.stored_bytes + sum(field.pages.allocated_bytes for field in self.groups)
 
+    @property
+    def page_bytes(self) -> int:
+        """The written part of the pages that are in memory."""
+        return sum(field.pages.memory_bytes for field in self.groups)
+
     def refs_of(self, field: Field) -> list[Refs]:
         return [self.stored[c] for c in self.groups[field]]
 
@@ -59,9 +64,9 @@ class ColumnSet(NamedTuple):
         for field in self.groups:
             if field.items_written >= field.clean_at:
                 field.clean(self.flat_refs_of(field))
-        if page_budget is not None:
-            for field in self.groups:
-                excess = sum(each.pages.memory_bytes for each in self.groups) - page_budget
+        if page_budget is not None and self.page_bytes > page_budget:
+            for field in sorted(self.groups, key=lambda f: f.pages.live_bytes() - f.held_bytes):
+                excess = self.page_bytes - page_budget
                 if excess > 0:
                     field.free_bytes(self.flat_refs_of(field), excess)
 
@@ -87,7 +92,7 @@ class GeneralWrite:
         fits = kernels.fits(target.columns, values, at, spec.any_shape, target.compressed)
         self._values = values.copy() if fits else _conform_plain(spec, target.columns, values, at)
         self.blocks: dict[Field, Block] = {}
-        self._replaced: dict[Field, list[int]] = {}  # the references that the rows now hold
+        self._replaced: dict[Field, list[int]] = {}  # The references that the rows now hold.
         self._page_budget: int | None = None  # What the budget leaves for the fields' pages.
         self._receipts: list[Assignment] = []  # These tell receivers that their blocks were stored.
 
@@ -96,7 +101,7 @@ class GeneralWrite:
         names, values, stored = self._spec.names, self._values, self._target.stored
         for field, members in self._target.groups.items():
             block, arrays, replaced = encoded.get(field), [], []
-            if type(values[members[0]]) is Encoded:  # by another process
+            if type(values[members[0]]) is Encoded:  # Another process has encoded them.
                 block, receipt = receiver_of(field).receive(field, [values[c] for c in members])
                 self._receipts.append(receipt)
                 field.pass_over(block)
@@ -131,8 +136,7 @@ class GeneralWrite:
         rows = max(round(plain * used) - sum(map(bytes_in_file, self._all.stored)), 0) + copied
         self._page_budget = budget.max_bytes - rows
         fields = [field for field in self.blocks if not field.pages.is_in_directory]
-        needed = rows + sum(field.pages.memory_bytes for field in self._all.groups)
-        needed += sum(len(self.blocks[field].data) for field in fields)
+        needed = rows + self._all.page_bytes + sum(len(self.blocks[field].data) for field in fields)
         if needed <= budget.max_bytes:
             return
         guesses = {f: budget.guess_dead_bytes(f, self.blocks[f], self._replaced[f]) for f in fields}
@@ -165,7 +169,7 @@ class GeneralWrite:
                 field.drop_dead_pages()
 
     def clean(self) -> None:
-        """Follows the commit."""
+        """Does the housekeeping that this write has made due. It is called after `commit`."""
         self._all.clean(self._page_budget)
 
     def _commit(self, cursor_updates: Sequence[Assignment]) -> None:

@@ -33,7 +33,7 @@ from torchxb._core.field_reader import FieldSpec
 from torchxb._core.filter_choice import filters_in_use
 from torchxb._core.lock import Guard, commit
 from torchxb._core.options import Options
-from torchxb._core.pages import Allocate, Geometry, check_item_size
+from torchxb._core.pages import Geometry, check_item_size
 from torchxb._core.prefetch import prefetch_batches
 from torchxb._core.reencoder import StoredRows
 from torchxb._core.stats import FieldStats, Stats
@@ -61,10 +61,8 @@ class Store:
 
         `in_epochs` says that the data is written once and then read whole, several times.
         """
-        if options.directory is not None:
-            check_directory(str(options.directory))
         self.options = options
-        self.has_mapped_columns = False
+        self.has_mapped_columns = False  # Whether any column is read from a saved file.
         self.is_growing = False  # Whether the columns are lengthened, and so are never full.
         self._is_ring = not in_epochs
         self.kernels = host_kernels(options.backend)
@@ -72,13 +70,14 @@ class Store:
         # A buffer holds this from reading its cursor until its write or its sample is done.
         self.lock = self.guard.lock
         if options.directory is not None:
+            check_directory(str(options.directory))
             prefetch_batches(self.guard)
         self.delivery = Delivery(options, device, self.kernels, self.guard, in_epochs)
         self.outputs = self.delivery.outputs
         self.draw = self.kernels.draw
         self._budget = Budget(options.byte_limit)
         self._fields: dict[str, Field] = {}
-        self._target = ColumnSet.of([])
+        self._target = ColumnSet.of([])  # The columns of the last write, which the next reuses.
         # True when no column is compressed and there is no budget, so that writes skip encoding.
         self._is_plain = False
 
@@ -87,18 +86,8 @@ class Store:
             self.options = replace(self.options, max_bytes=max_bytes)
             self._budget, self._is_plain = Budget(self.options.byte_limit), False
 
-    def move_to_directory(self, directory: str) -> None:
-        """Gives a loaded store a directory, and moves its pages there."""
-        self.options = replace(self.options, directory=directory)
-        for field in self._fields.values():
-            field.pages.allocate_with(self._allocator())
-
-    def _allocator(self) -> Allocate:
-        directory = self.options.directory
-        return self.delivery.allocate_page if directory is None else DiskAllocator(str(directory))
-
     def new_columns(self, spec: FieldSpec, rows: tuple[int, ...], count: int) -> list[Column]:
-        """`count` columns of zeros that share their frames. Earlier ones stay readable."""
+        """Makes `count` columns of zeros that share frames. The field's old ones stay readable."""
         is_plain = self.options.codec_for(spec.name).label == "plain"
         if is_plain or spec.item_bytes < _COMPRESS_FROM_BYTES:
             return [np.zeros(rows + spec.shape, spec.dtype) for _ in range(count)]
@@ -114,9 +103,9 @@ class Store:
 
     def new_field(self, spec: FieldSpec, geometry: Geometry) -> Field:
         check_item_size(spec.name, spec.item_bytes)
-        field = Field(
-            spec, geometry, self._codec(spec), self.kernels, self.guard, self._allocator()
-        )
+        directory = self.options.directory
+        allocate = DiskAllocator(str(directory)) if directory else self.delivery.allocate_page
+        field = Field(spec, geometry, self._codec(spec), self.kernels, self.guard, allocate)
         self._fields[spec.name], self._is_plain = field, False
         return field
 
@@ -130,9 +119,8 @@ class Store:
         longer: list[Any] = [lengthen(stored_array(column)) for column in columns]
         assignments: list[Assignment] = [(self, "_target", ColumnSet.of([]))]
         for field, members in by_stored_field(columns).items():
-            assignments.append(
-                (field, "spec", replace(field.spec, capacity=longer[members[0]].size))
-            )
+            spec = replace(field.spec, capacity=longer[members[0]].size)
+            assignments.append((field, "spec", spec))
             for c in members:
                 longer[c] = CompressedArray(field, longer[c])
         return longer, assignments
@@ -280,7 +268,7 @@ class Store:
         return self.delivery.take(columns, [*index])
 
     def decode(self, batch: list[Column]) -> list[Array]:
-        """What was taken, as arrays on the host."""
+        """Turns what `take` returned into arrays on the host."""
         if profiler._is_profiler_enabled and DECODE.is_closed:
             return DECODE.around(self.decode, batch)
         return self.outputs.decode(batch)
@@ -290,7 +278,7 @@ class Store:
     ) -> list[torch.Tensor]:
         """Each `column[index]` as a contiguous tensor on `device`, in one native call.
 
-        With no index, the columns are what was taken, and any other fresh arrays.
+        With no index, the columns are the batch: what `take` returned, and any other fresh arrays.
         """
         if profiler._is_profiler_enabled and DECODE.is_closed:
             batch = self.take(columns, index) if index else columns  # This opens its own range.
@@ -308,15 +296,13 @@ class Store:
         device: torch.device,
     ) -> Stats:
         """Counts all `columns`, and lists the `named` ones as fields."""
-        sizes = measure(columns, items, capacity, self._is_ring)
-        if self.is_growing:
-            sizes = sizes._replace(projected_bytes=sizes.held_bytes)
+        sizes = measure(columns, items, capacity, self._is_ring, self.is_growing)
         return Stats(
             items=items,
             capacity=capacity,
             fields={name: self._field_stats(c, items, device) for name, c in named.items()},
             instruction_set=self.kernels.instruction_set(),
-            **sizes._asdict(),
+            **sizes,
         )
 
     def _field_stats(self, column: Column, items: int, device: torch.device) -> FieldStats:
