@@ -88,7 +88,7 @@ def test_pages_past_the_limit_of_all_buffers_together_are_staged(machine, monkey
     assert_same_bits([buffer[:].cpu().numpy() for buffer in buffers], [frames] * 2)
 
 
-@pytest.mark.parametrize("how", ["del", "cycle"])
+@pytest.mark.parametrize("how", ["del", "cycle", "clear"])
 @pytest.mark.parametrize("size", [1 << 25, pytest.param(1 << 30, marks=pytest.mark.slow)])
 def test_pinned_memory_is_given_back(machine, how, size):
     buffer, frames = (
