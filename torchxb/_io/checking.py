@@ -11,9 +11,9 @@ from torchxb._core.codecs import expand
 from torchxb._core.errors import FormatError
 from torchxb._core.field import Field
 from torchxb._core.lock import Guard
-from torchxb._io.frozen_pages import copy_of
 from torchxb._io.mapped import MappedPieces
 from torchxb._io.members import Member
+from torchxb._io.needed_pages import copy_of
 from torchxb_kernels.interface import Array, Refs
 from torchxb_kernels.page_table import PageTable
 

@@ -38,8 +38,8 @@ from torchxb._io.archive import (
 )
 from torchxb._io.atomic import FilePath
 from torchxb._io.checking import is_checked, is_taken_unread, restore
-from torchxb._io.frozen_pages import copy_of, needed_pages
 from torchxb._io.frozen_rows import FrozenRows, rows_in_use
+from torchxb._io.needed_pages import copy_of, needed_pages
 from torchxb._store.store import Store
 from torchxb_kernels.interface import Array
 from torchxb_kernels.page_table import PageTable
