@@ -9,6 +9,7 @@ if all is in memory, so it is done only while the process is seen to read from t
 import ctypes
 import mmap
 import sys
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -32,6 +33,8 @@ if sys.platform != "win32":
 _BASE_COUNTS = np.bincount([kind for kind, info in KINDS.items() if info.bases], minlength=256)
 _ALL_MEMORY = ctypes.c_char * (sys.maxsize // 2)
 _LONG_RUN_ROWS = 64  # The system's own reading ahead suits so many rows that lie together.
+# This soon after a batch that was in memory, the 10 us that it takes to probe the next are saved.
+_SECONDS_SURELY_WARM = 0.005
 _HEADER_BYTES = 32  # This covers a record's header and link, and a stack of up to seven frames.
 
 
@@ -43,14 +46,18 @@ def prefetch_batches(guard: Guard) -> None:
 
 class _Prefetcher:
     def __init__(self) -> None:
-        self._disk_reads = -1
+        self._disk_reads, self._last_time = -1, 0.0
 
     def __call__(self, columns: list[Any], index: Any) -> None:
+        earlier, self._last_time = self._last_time, time.monotonic()
+        has_read = self._has_read()
+        if not has_read and self._last_time - earlier < _SECONDS_SURELY_WARM:
+            return
         if index is None:
             index = np.indices(refs_of(columns[0]).shape)
         # An unusual index is read without help, and the read itself reports a bad one.
         with suppress(AttributeError, LookupError, TypeError, ValueError):
-            if self._has_read() or self._is_first_item_cold(columns[0], index):
+            if has_read or self._is_first_item_cold(columns[0], index):
                 _fetch(columns, tuple(index))
 
     def _has_read(self) -> bool:

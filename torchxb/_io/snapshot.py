@@ -39,7 +39,7 @@ from torchxb._io.archive import (
 from torchxb._io.atomic import FilePath
 from torchxb._io.checking import is_checked, is_taken_unread, restore
 from torchxb._io.frozen_rows import FrozenRows, rows_in_use
-from torchxb._io.needed_pages import copy_of, needed_pages
+from torchxb._io.needed_pages import copy_of, keep_needed
 from torchxb._store.store import Store
 from torchxb_kernels.interface import Array
 from torchxb_kernels.page_table import PageTable
@@ -200,7 +200,7 @@ def _description(field: Field) -> dict[str, Any]:
 def _field_state(
     field: Field, description: dict[str, Any], table: PageTable, columns: list[FrozenRows]
 ) -> dict[str, Any]:
-    return description | needed_pages(field, table, [refs.load().reshape(-1) for refs in columns])
+    return description | keep_needed(field, table, [refs.load().reshape(-1) for refs in columns])
 
 
 def _load_field(store: Store, state: dict[str, Any], refs: list[Padded]) -> Field:
