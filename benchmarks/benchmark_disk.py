@@ -1,4 +1,4 @@
-"""A mapped file and a `directory` beside memory, and a large mapped file in spawned workers.
+"""A mapped file and a `directory` beside memory; opening and sharing a large file; a busy save.
 
     python benchmarks/benchmark_disk.py --folder /scratch
 
@@ -8,24 +8,28 @@ It runs on Linux, and needs twice `--gigabytes` on the folder's disk.
 import ctypes
 import os
 import tempfile
+import threading
 from functools import partial
 from itertools import cycle
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
-from time import perf_counter
+from time import perf_counter, sleep
 from typing import Any
 
+import numpy as np
 import psutil
 
 from harness.items import Items, batches_of
 from harness.measure import argument_parser, microseconds, steady_timing, take_turns, write_json
 from harness.workload import N_ENVS, RECORDINGS
 from torchxb import TensorBuffer
+from torchxb._io import archive
 
 WORKLOADS = {"MsPacman": 2000, "Crafter": 1000}  # The steps that are repeated to fill a buffer.
 WORKERS = 4
 BATCH = 256
+SAVED_BYTES = 1e9
 _MADV_PAGEOUT = 21
 
 
@@ -34,6 +38,34 @@ def filled(batches: list[Items], items: int, **options: Any) -> TensorBuffer:
     while len(buffer) < items:
         buffer.extend(next(endless))
     return buffer
+
+
+def write_large(batches: list[Items], file_bytes: float, path: Path) -> None:
+    """Saves a short buffer many times over as one, which is far quicker than encoding as much."""
+    items = sum(len(batch["done"]) for batch in batches)
+    filled(batches, items).save(path)
+    state, times = archive.read(path), max(round(file_bytes / path.stat().st_size), 1)
+    state["capacity"] = state["inserted"] = items * times
+    steps = {}  # For each field, how far the references of each repeat are moved.
+    for label, field in state["fields"].items():
+        *full, last = field["pages"]
+        pages, shift = [*full, np.pad(last, (0, (1 << field["shift"]) - len(last)))], field["shift"]
+        moves = np.arange(times) * field["numbers"][-1]
+        steps[label] = moves << shift
+        field |= {"capacity": items * times, "head": field["head"] + steps[label][-1]}
+        field["numbers"] = np.add.outer(moves, field["numbers"]).ravel()
+        field |= {"pages": [*(pages * times)[:-1], last], "uses": np.tile(field["uses"], times)}
+    for column in state["columns"].values():
+        rows = np.concatenate([column["rows"].array] * times)
+        if column["field"] is not None:
+            rows += np.repeat(steps[column["field"]], items)
+        column["rows"] = archive.Padded(rows, len(rows))
+    path.unlink()
+    archive.write(path, state)
+
+
+def bytes_read() -> int:
+    return int(psutil.Process().io_counters().read_bytes)
 
 
 def evict(folder: Path) -> None:
@@ -59,9 +91,9 @@ def cold(buffer: TensorBuffer, folder: Path) -> dict[str, float]:
     times, reads = [], []
     for _ in range(3):
         evict(folder)
-        before = psutil.Process().io_counters().read_bytes
+        before = bytes_read()
         times.append(microseconds(buffer.sample, BATCH))
-        reads.append(psutil.Process().io_counters().read_bytes - before)
+        reads.append(bytes_read() - before)
     return {"microseconds": median(times), "bytes_read": median(reads)}
 
 
@@ -90,6 +122,44 @@ def _extend(buffer: TensorBuffer, batches: Any) -> None:
     buffer.extend(next(batches))
 
 
+def measure_opening(folder: Path) -> dict[str, Any]:
+    """From a cold disk to the first batch, with and without `verify`, and then more batches."""
+    figures: dict[str, Any] = {"file_bytes": (folder / "large").stat().st_size}
+    for name, verify in ("unverified", False), ("verified", True):
+        evict(folder)
+        start, before = perf_counter(), bytes_read()
+        buffer = TensorBuffer.load(folder / "large", mmap=True, verify=verify)
+        buffer.sample(BATCH)
+        first = {"seconds": perf_counter() - start, "bytes_read": bytes_read() - before}
+        figures[name] = first | {"cold": cold(buffer, folder)}
+    return figures
+
+
+def measure_saving(batches: list[Items], file_bytes: float, folder: Path) -> dict[str, float]:
+    """An `add` every millisecond, while another thread saves the buffer."""
+    write_large(batches, file_bytes, folder / "first")
+    buffer = TensorBuffer.load(folder / "first")
+    (folder / "first").unlink()
+    items = (
+        {k: v[at] for k, v in b.items()} for b in cycle(batches) for at in range(len(b["done"]))
+    )
+    for _ in range(100):
+        buffer.add(next(items))
+    saving, waits = threading.Thread(target=buffer.save, args=[folder / "saved"]), []
+    start = last = perf_counter()
+    saving.start()
+    while saving.is_alive():  # The time between two adds also counts any wait for the GIL.
+        buffer.add(next(items))
+        waits.append(perf_counter() - last)
+        sleep(0.001)
+        last += waits[-1] + 0.001
+    return {
+        "file_bytes": (folder / "saved").stat().st_size,
+        "save_seconds": perf_counter() - start,
+        "longest_add_seconds": max(waits),
+    }
+
+
 def worker(connection: Any) -> None:
     """Has its imports by now. It times all from receiving the buffer to the first batch."""
     steady_timing(fresh_pages=True)
@@ -113,10 +183,7 @@ def _private_bytes() -> int:
     return int(memory.rss - memory.shared)
 
 
-def measure_workers(batches: list[Items], file_bytes: float, folder: Path) -> dict[str, float]:
-    trial = filled(batches, sum(len(batch["done"]) for batch in batches)).stats()
-    items = N_ENVS * round(file_bytes / trial.held_bytes * trial.items / N_ENVS)
-    filled(batches, items, directory=folder).save(folder / "large")
+def measure_workers(folder: Path) -> dict[str, float]:
     start = perf_counter()
     buffer = TensorBuffer.load(folder / "large", mmap=True)
     load_seconds = perf_counter() - start
@@ -135,7 +202,7 @@ def measure_workers(batches: list[Items], file_bytes: float, folder: Path) -> di
         pipe.send(None)
         process.join()
     return {
-        "items": items,
+        "items": len(buffer),
         "file_bytes": (folder / "large").stat().st_size,
         "load_seconds": load_seconds,
         "send_seconds": max(sending),
@@ -146,7 +213,7 @@ def measure_workers(batches: list[Items], file_bytes: float, folder: Path) -> di
 def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("--folder", type=Path, default=RECORDINGS.parent, help="on a real disk")
-    parser.add_argument("--gigabytes", type=float, default=4, help="the workers' file")
+    parser.add_argument("--gigabytes", type=float, default=4, help="the large file's size")
     parser.add_argument("--items", type=int, default=200_000, help="of the buffers that are timed")
     parser.add_argument("--rounds", type=int, default=300)
     args = parser.parse_args()
@@ -159,10 +226,12 @@ def main() -> None:
         results["sampling"][name] = figures
         print(name, figures, flush=True)
     with tempfile.TemporaryDirectory(dir=args.folder.resolve()) as folder:
-        results["workers"] = measure_workers(
-            batches["MsPacman"], args.gigabytes * 1e9, Path(folder)
-        )
-    print("workers", results["workers"])
+        write_large(batches["MsPacman"], args.gigabytes * 1e9, Path(folder) / "large")
+        results["opening"] = measure_opening(Path(folder))
+        results["workers"] = measure_workers(Path(folder))
+        results["saving"] = measure_saving(batches["MsPacman"], SAVED_BYTES, Path(folder))
+    for name in "opening", "workers", "saving":
+        print(name, results[name])
     write_json(args.json, results)
 
 
