@@ -7,11 +7,10 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Callable
-from functools import partial
 from itertools import count
 from multiprocessing import get_context
 from pathlib import Path
+from statistics import median
 from time import perf_counter
 from typing import Any
 
@@ -42,28 +41,25 @@ def filled(capacity: int | None, items: int) -> TensorBuffer:
 
 
 def sequences_after_adds(size: int) -> dict[str, float]:
-    """The mean microseconds of `sample_sequences(16, 64)`, with an `add` before each."""
+    """The median microseconds of `sample_sequences(16, 64)`, with an `add` before each."""
     buffers = {"named": (filled(size, size), FLAGS), "auto": (filled(size, size), "auto")}
     first = microseconds(buffers["auto"][0].sample_sequences, 16, 64)
-    steps, totals = transitions(3000, size), dict.fromkeys(buffers, 0.0)
+    steps, times = transitions(3000, size), {name: [] for name in buffers}
     for at in range(3000):
         for name, (buffer, boundary) in buffers.items():
             buffer.add({key: value[at] for key, value in steps.items()})
-            totals[name] += microseconds(buffer.sample_sequences, 16, 64, boundary) / 3000
-    return totals | {"first auto": first}
+            times[name].append(microseconds(buffer.sample_sequences, 16, 64, boundary))
+    return {name: median(each) for name, each in times.items()} | {"first auto": first}
 
 
 def loader_batches(buffer: TensorBuffer, size: int) -> dict[str, float]:
     """Microseconds for a batch of two observations and 16 actions."""
     offsets = {"obs": [-1, 0], "action": range(16)}
-    windows = Windows(buffer, offsets)
-
-    def batches(**options: Any) -> Callable[[], Any]:
-        loader = DataLoader(windows, size, shuffle=True, drop_last=True, **options)
-        return (batch for _ in count() for batch in loader).__next__
-
-    calls = {"sample_around": partial(buffer.sample_around, size, offsets), "Windows": batches()}
-    return in_long_turns(calls, 20, 15)
+    loader = DataLoader(Windows(buffer, offsets), size, shuffle=True, drop_last=True)
+    # As in a training loop, both hold a batch until the next one has come.
+    drawn = (batch for _ in count() for batch in [buffer.sample_around(size, offsets)])
+    loaded = (batch for _ in count() for batch in loader)
+    return in_long_turns({"sample_around": drawn.__next__, "Windows": loaded.__next__}, 5, 100)
 
 
 def fill(capacity: int | None, items: int) -> dict[str, float]:
