@@ -20,9 +20,9 @@ from harness.basic_calls import transitions
 from harness.items import batches_of
 from harness.measure import (
     argument_parser,
-    in_long_turns,
     microseconds,
     steady_timing,
+    take_turns,
     write_json,
 )
 from harness.workload import N_ENVS
@@ -59,7 +59,7 @@ def loader_batches(buffer: TensorBuffer, size: int) -> dict[str, float]:
     # As in a training loop, both hold a batch until the next one has come.
     drawn = (batch for _ in count() for batch in [buffer.sample_around(size, offsets)])
     loaded = (batch for _ in count() for batch in loader)
-    return in_long_turns({"sample_around": drawn.__next__, "Windows": loaded.__next__}, 5, 100)
+    return take_turns({"sample_around": drawn.__next__, "Windows": loaded.__next__}, 500)
 
 
 def fill(capacity: int | None, items: int) -> dict[str, float]:

@@ -90,5 +90,5 @@ def use_small_parts(monkeypatch, seed):
     monkeypatch.setattr(steps, "_MOST_ITEMS", [13, 1000][seed % 2])
     monkeypatch.setattr(steps, "_BLOCK_ITEMS", 4)
     monkeypatch.setattr(streams, "_ITEMS_A_PART", 13)
-    monkeypatch.setattr(episodes, "_MOST_STEPS_LOOKED", 4)
+    monkeypatch.setattr(episodes, "_NEAR_OFFSETS", 4)
     monkeypatch.setattr(episodes, "_MOST_CHANGED_FLAGS", [2, 100][seed % 5 > 0])

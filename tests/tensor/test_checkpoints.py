@@ -44,7 +44,7 @@ def test_loading_a_state_ends_the_open_episodes():
     assert len(buffer.episodes()) == 2
 
 
-def test_a_sampler_s_state_has_its_priorities_and_a_buffer_s_resets_them(tmp_path):
+def test_a_sampler_s_state_has_its_priorities_and_other_items_reset_them(tmp_path):
     sampler, other = PrioritizedSampler(filled(), 1), PrioritizedSampler(TensorBuffer(5))
     sampler.update(range(10, 39), torch.zeros(29))
     other.load_state_dict(through_torch(sampler, tmp_path / "checkpoint"))
@@ -52,6 +52,9 @@ def test_a_sampler_s_state_has_its_priorities_and_a_buffer_s_resets_them(tmp_pat
     with pytest.raises(FormatError, match="no priorities"):
         other.load_state_dict(TensorBuffer(3).state_dict())
     assert other.sample(9)[1].tolist() == [39] * 9
+    other.buffer.load_state_dict(sampler.buffer.state_dict())
+    assert other.sample(9)[1].tolist() == [39] * 9
+    sampler.buffer.add(sampler.buffer[0])
     other.buffer.load_state_dict(sampler.state_dict())
     assert len(other.sample(999)[1].unique()) == 30
 

@@ -23,7 +23,7 @@ class Environments:
 
     def __init__(self, model, rng, width):
         self.model, self.rng, self.width = model, rng, width
-        self.states, self.loaded, self.rewritten = {}, set(), set()
+        self.states, self.loaded = {}, set()
         self.breaks, self.firsts = set(), set()
 
     def step(self, count, stream):
@@ -38,8 +38,6 @@ class Environments:
             previous, has_restarted = newest.get(model.stream[i]), rng.random() < restarts / 2
             batch["obs"][at] = self.states.get(model.stream[i], 0) + 10_000 * has_restarted
             batch["next_obs"][at] = self.states[model.stream[i]] = i + 1
-            if previous in self.rewritten:  # Its partner no longer shows what came next.
-                has_restarted = previous in self.loaded
             if has_restarted:
                 self.breaks.add(previous)
                 model.recorded |= {previous} & self.loaded
@@ -87,8 +85,6 @@ def test_any_history_agrees_with_a_plain_model(seed, monkeypatch, tmp_path):
             case 6 | 7:
                 name = rng.choice(["obs", "next_obs"])
                 buffer.update(ids, {name: rng.integers(-9999, 0, (3, envs.width))})
-                if name == "next_obs":
-                    envs.rewritten |= {*ids} & {*model.newest().values()}
         boundary = rng.choice(["auto", "auto", "done", None])
         if boundary == "auto" and envs.has_mostly_breaks():
             with pytest.raises(ValueError, match=r"streams=.*several steps ahead"):
@@ -140,13 +136,16 @@ def test_a_break_needs_every_pair_to_differ_and_nan_is_no_break():
     assert listed(buffer) == [[0, 1, 2, 3, 4], [5, 6]]
 
 
-@pytest.mark.parametrize(("written", "expected"), [(3, [[0, 1, 2], [3]]), (7, [[0, 1, 2, 3]])])
-def test_the_newest_item_shows_a_break_unless_its_partner_was_changed(written, expected):
-    buffer = TensorBuffer(9)
-    buffer.extend({"obs": [0, 1, 2], "next_obs": [1, 2, 3], "done": [False] * 3})
-    buffer.update(2, {"next_obs": written})
-    buffer.add({"obs": 8, "next_obs": 9, "done": False})
-    assert listed(buffer) == expected
+@pytest.mark.parametrize("duplicate", [lambda b: b, copy.deepcopy, TensorBuffer.converted])
+def test_relabelling_the_newest_items_neither_hides_nor_makes_a_break(duplicate):
+    buffer = TensorBuffer(None)
+    for obs in [1, 2, np.nan], [-np.nan, 5, -0.0], [0, 8, 9], [1, 2, 3]:
+        obs = np.array(obs)
+        ids = buffer.extend({"obs": obs[:-1], "next_obs": obs[1:], "terminated": [False] * 2})
+        for _ in range(2):
+            buffer.update(ids, {"obs": [7, 1], "next_obs": [4, 1]})
+        buffer = duplicate(buffer)
+    assert listed(buffer) == [[0, 1, 2, 3, 4, 5], [6, 7]]
 
 
 def test_a_flag_and_its_next_twin_do_not_hide_breaks():

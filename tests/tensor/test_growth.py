@@ -58,6 +58,7 @@ def test_it_agrees_with_a_buffer_of_the_right_size(seed, backend, tmp_path):
     for each in grown, grown.converted():
         assert (each.capacity, each.ids, each.stats().capacity) == (None, range(end), end)
         assert_same_items(each[:], pick(data, slice(end)))
+    assert sorted(grown.converted(streams=7)[:]["id"].tolist()) == [*range(end)]
     assert_same_items(grown.converted(3)[:], grown[-3:])
 
 

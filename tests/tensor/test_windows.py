@@ -69,10 +69,11 @@ def test_a_collation_may_change_the_samples_first():
     def negated(samples):
         for item, _ in samples:
             item["id"] = -item["id"]
+        samples.sort(key=lambda sample: sample[0]["id"])
         return default_collate(samples)
 
     batch, _ = next(iter(DataLoader(Windows(buffers(), {"id": 0}), 4, collate_fn=negated)))
-    assert batch["id"].tolist() == [0, -1, -2, -3]
+    assert batch["id"].tolist() == [-3, -2, -1, 0]
 
 
 @pytest.mark.parametrize("episodes", [[1, 3], np.array([1, -2]), torch.tensor([1, 3]), {3, 1}])
@@ -106,6 +107,7 @@ def test_an_item_that_is_gone_is_not_replaced_by_another():
         (lambda b: Windows(b, {"act": 0}), ValueError, "no field 'act'"),
         (lambda b: Windows(b, {"id": [[0]]}), TypeError, "a list of them"),
         (lambda b: Windows(b, OFFSETS, [5]), IndexError, "no episode 5: the buffers have 5"),
+        (lambda b: Windows(b, OFFSETS, b[0].episodes()[:1]), TypeError, "not by ids"),
         (lambda b: Windows(b, OFFSETS, [True]), TypeError, "by their numbers"),
         (lambda b: Windows(b, OFFSETS, boundary="done"), ValueError, "boundary='done'"),
         (

@@ -2,6 +2,10 @@
 
 Writes do nothing here. The index takes in the items that are new when it is next read, and a ring
 whose episodes are never asked for allocates nothing for it.
+
+An episode ends at a flag (flags.py), or at a recorded end or a break (marks.py). A ring has one
+`EpisodeIndex`. Each read asks it for `Episodes`, a short-lived view under one `boundary`. Near
+neighbours are checked one by one, and far ones through each item's step number (steps.py).
 """
 
 import operator
@@ -16,7 +20,7 @@ from numpy.typing import NDArray
 
 from torchxb._sampling.flags import Flags, Rule, is_set
 from torchxb._sampling.ids import as_ids
-from torchxb._sampling.marks import ENDED, Marks, differ
+from torchxb._sampling.marks import ENDED, Marks
 from torchxb._sampling.steps import Steps
 from torchxb._sampling.streams import Order, in_parts
 from torchxb._table.fields import Fields
@@ -25,7 +29,7 @@ from torchxb_kernels.interface import Array, Refs
 
 _MOST_UNCOUNTED_VOTES = 1024  # so that no read has many items to compare
 _MOST_CHANGED_FLAGS = 1 << 12  # After more than this, indexing afresh is quicker than mending.
-_MOST_STEPS_LOOKED = 64  # Farther offsets use the index of steps.
+_NEAR_OFFSETS = 64  # Offsets up to this are checked item by item, and farther ones by `Steps`.
 _INTERRUPTIONS_KEPT = 1024
 
 
@@ -35,12 +39,13 @@ class EpisodeIndex:
     def __init__(self, table: Table, has_declared_ends: bool = False) -> None:
         self.table = table
         self.has_declared_ends = has_declared_ends  # whether `end_episodes` has been called
-        # Where a process came back to its stream: the positions of its last item and the stream's.
+        # Each time that a process came back to a stream that another had taken over: the position
+        # of its own previous item, and that of the other's last one.
         self.interruptions = deque[tuple[int, int]](maxlen=_INTERRUPTIONS_KEPT)
         self._flags: Flags | None = None
         self._marks: Marks | None = None
         self._steps: dict[Rule | None, Steps] = {}
-        self._voted = 0  # the first position whose predecessor may not have voted
+        self._voted_to = 0  # The items before this position have had their predecessors vote.
         self._changed: set[int] = set()  # the positions whose flags were updated since a read
 
     @property
@@ -56,7 +61,7 @@ class EpisodeIndex:
         return self._marks
 
     def within(self, boundary: Fields, order: Order) -> "Episodes":
-        """Checks a `boundary=` argument, and returns the episodes that it gives."""
+        """Catches up, and returns the episodes under `boundary`. Raises if they may be wrong."""
         rule = self.flags.rule(boundary, self.has_declared_ends)
         if self._marks:
             self._marks.follow(order.stored)
@@ -93,20 +98,20 @@ class EpisodeIndex:
         flags, table = self.flags, self.table
         paired = [columns for pair in flags.pairs for columns in pair]
         if any(field in values for field, _ in paired):
-            self.marks(order().stored).settle(flags, *_with_predecessors(order(), rows))
-        if partners := [partner for _, partner in paired if partner in values]:
-            following = order().shift(rows, np.minimum(order().count_after(rows), 1))
-            # A newest item whose partners are written back as they were can still show a break.
-            is_settled, newest = following != rows, np.flatnonzero(following == rows)
-            for c, old in zip(partners, table.arrays(rows[newest], partners), strict=True):
-                is_settled[newest] |= differ(old, values[c][newest])
-            self.marks(order().stored).settle(flags, rows[is_settled], following[is_settled])
-        rules = [*self._steps, flags.auto] if self._voted else self._steps
-        for c in {c for rule in rules if rule for c in rule.lasts | rule.firsts if c in values}:
+            self.marks(order().stored).keep_breaks(flags, *_with_predecessors(order(), rows))
+        if any(partner in values for _, partner in paired):
+            marks, is_newest = self.marks(order().stored), order().count_after(rows) == 0
+            marks.keep_breaks(flags, rows[~is_newest], order().shift(rows[~is_newest], 1))
+            marks.keep_partners(flags, rows[is_newest])
+        # Only the flags that steps or votes were worked out from need to be followed.
+        rules = [*self._steps, flags.auto] if self._voted_to else self._steps
+        for c in {
+            c for rule in rules if rule for c in rule.last_flags | rule.first_flags if c in values
+        }:
             leaf = flags.schema.leaves[c]
             differs = is_set(leaf, table.columns[c].take(rows)) != is_set(leaf, values[c].ravel())
             if len(self._changed) + np.count_nonzero(differs) > _MOST_CHANGED_FLAGS:
-                self._steps, self._voted, self._changed = {}, 0, set()
+                self._steps, self._voted_to, self._changed = {}, 0, set()
                 return
             self._changed.update(order().positions_of(rows[differs]).tolist())
 
@@ -116,7 +121,7 @@ class EpisodeIndex:
         changed = np.array(stored, np.int64) % self.table.capacity
         successors = order.shift(changed, np.minimum(order.count_after(changed), 1))
         previous, rows = _with_predecessors(order, np.union1d(changed, successors))
-        if self._voted:
+        if self._voted_to:
             self.marks(order.stored).vote(self.flags, previous, rows)
         for rule in self._steps:
             self.steps(rule, order).mend(rows, order, partial(self.is_end, rule))
@@ -125,17 +130,17 @@ class EpisodeIndex:
     def _refuse_mostly_breaks(self, order: Order) -> None:
         """See Note [Breaks]. The newest votes may wait, as long as they cannot turn the result."""
         stored, marks = order.stored, self.marks(order.stored)
-        first = max(self._voted, stored.start)
-        if self._voted and stored.stop - first <= min(marks.margin, _MOST_UNCOUNTED_VOTES):
+        first = max(self._voted_to, stored.start)
+        if self._voted_to and stored.stop - first <= min(marks.margin, _MOST_UNCOUNTED_VOTES):
             return
         for positions in in_parts(first, stored):
             marks.vote(self.flags, *_with_predecessors(order, positions % self.table.capacity))
-            self._voted = int(positions[-1]) + 1
+            self._voted_to = int(positions[-1]) + 1
         if marks.margin < 0:
-            votes, (field, partner) = marks.count_votes(), self.flags.pairs[0][0]
+            (against, votes), (field, partner) = marks.count_votes(), self.flags.pairs[0][0]
             names = self.flags.schema.names
             raise ValueError(
-                f"in {(votes - marks.margin) // 2:,} of the {votes:,} items that end no episode, "
+                f"in {against:,} of the {votes:,} items that end no episode, "
                 f"{names[partner]!r} is not the following item's {names[field]!r}. Either the "
                 f"items do not take turns as streams={self.table.streams} says: pass streams=, or "
                 f"stream= to add() and extend(). Or {names[partner]!r} is several steps ahead: "
@@ -147,7 +152,7 @@ class EpisodeIndex:
         last, newest = np.array(stored, np.int64).reshape(-1, 2).T % self.table.capacity
         resumed = order.shift(newest, np.minimum(order.count_after(newest), 1))
         has_ended = self.marks(order.stored).has(last, ENDED) | (resumed == newest)
-        for each in self.flags.auto, rule or self.flags.auto:
+        for each in {self.flags.auto, rule or self.flags.auto}:  # The usual flags always count.
             has_ended |= each.is_flagged(self.table, last, resumed)
         if not has_ended.all():
             raise ValueError(
@@ -158,14 +163,12 @@ class EpisodeIndex:
 
     def state(self, stored: range) -> dict[str, Any]:
         state: dict[str, Any] = {"declared": self.has_declared_ends}
-        if self._marks:
-            state["rows"], state["marks"] = self.marks(stored).lasting(len(stored))
-        return state
+        return state | self.marks(stored).state(slice(len(stored))) if self._marks else state
 
     def restore(self, state: Mapping[str, Any], stored: range) -> None:
         self.has_declared_ends = state["declared"] is True
         if "rows" in state:
-            self.marks(stored).restore(state["rows"], state["marks"], len(stored))
+            self.marks(stored).restore(state, len(stored))
 
 
 class Episodes:
@@ -188,13 +191,13 @@ class Episodes:
         stored = np.minimum(order.count_after(rows) if sign > 0 else order.count_before(rows), most)
         if self.rule is None or not most:
             return stored
-        if most > _MOST_STEPS_LOOKED:
+        if most > _NEAR_OFFSETS:
             steps = self.steps()
             return steps.reach(rows, stored, order) if sign > 0 else np.minimum(stored, steps[rows])
         # The rows are the last axis, since NumPy is quickest along a long one.
         distances = np.arange(most + 1, dtype=np.int64)[:, None]
         path = order.shift(rows, sign * np.minimum(distances, stored))
-        earlier, later = (path[:-1], path[1:])[::sign]
+        earlier, later = (path[:-1], path[1:]) if sign > 0 else (path[1:], path[:-1])
         distance, row = self.index.is_end(self.rule, earlier, later).nonzero()
         np.minimum.at(stored, row, distance)
         return stored

@@ -22,14 +22,14 @@ _FIRST = "is_first"
 class Rule(NamedTuple):
     """What ends an episode, besides the ends that were recorded."""
 
-    lasts: frozenset[int]  # the columns of the flags that mark an episode's last item
-    firsts: frozenset[int] = frozenset()  # and of those that mark its first
+    last_flags: frozenset[int]  # the columns that mark an episode's last item
+    first_flags: frozenset[int] = frozenset()  # and of those that mark its first
     has_breaks: bool = False  # whether it also ends where `next_x` is not the following `x`
 
     def is_flagged(self, table: Table, rows: Refs, following: Refs) -> NDArray[np.bool_]:
         """Whether a flag ends the episode between each row and the one that follows it."""
         is_flagged = np.zeros(rows.shape, np.bool_)
-        for columns, at in (self.lasts, rows), (self.firsts, following):
+        for columns, at in (self.last_flags, rows), (self.first_flags, following):
             for c in columns:
                 is_flagged |= is_set(table.require_schema().leaves[c], table.columns[c].take(at))
         return is_flagged
@@ -45,17 +45,17 @@ class Flags:
             for c, leaf in enumerate(schema.leaves)
             if can_be_flag(leaf)
         }
-        lasts = frozenset(c for c in names if names[c] in _LAST)
-        firsts = frozenset(c for c in names if schema.names[c] == _FIRST)
+        last_flags = frozenset(c for c in names if names[c] in _LAST)
+        first_flags = frozenset(c for c in names if schema.names[c] == _FIRST)
         # A flag and its `next/` twin agree on nearly every step, whatever became of the stream.
         self.pairs = [
             pair
             for pair in schema.pairs
             if not any(names.get(c) in (*_LAST, _FIRST) for c, _ in pair)
         ]
-        self.auto = Rule(lasts, firsts, bool(self.pairs))
-        self._shows_time_limits = bool(firsts or self.pairs) or any(
-            names[c] not in _TERMINAL for c in lasts
+        self.auto = Rule(last_flags, first_flags, bool(self.pairs))
+        self._shows_time_limits = bool(first_flags or self.pairs) or any(
+            names[c] not in _TERMINAL for c in last_flags
         )
 
     def rule(self, boundary: Fields, has_declared_ends: bool) -> Rule | None:
@@ -81,13 +81,13 @@ class Flags:
             "call end_episodes() after each episode, name the flags with boundary=, or pass "
             "boundary=None to cross episodes"
         )
-        if not self.auto.lasts and not self.auto.firsts:
+        if not self.auto.last_flags and not self.auto.first_flags:
             raise ValueError(
                 f"nothing marks where episodes end: the fields are {self.schema.names}. Store a "
                 f"flag such as 'done', with one value an item, {remedies}"
             )
         if not self._shows_time_limits:
-            names = [self.schema.names[c] for c in sorted(self.auto.lasts)]
+            names = [self.schema.names[c] for c in sorted(self.auto.last_flags)]
             raise ValueError(
                 f"nothing marks time limits, so {names} alone could join two episodes. Store "
                 f"'truncated' too, {remedies}. If there is no time limit, pass boundary={names}"

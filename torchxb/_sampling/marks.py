@@ -3,13 +3,17 @@
 Note [Breaks]
 There is a break after an item if its `next_x` was not the `x` of the following item in its stream,
 when the two were added. Writes do not look for breaks. Two items are compared when a reader first
-needs to know, or before an update changes either of them, and the result is kept.
+needs to know, or before an update changes either of them, and the result is kept. If the item has
+no successor yet when its `next_x` is changed, a digest of the old value is kept to compare with.
 
 Breaks normally show time limits and restarts, which are rare. If most items without a flag have
 one, the items are not in the order that `streams` says, and windows would be nonsense. So each such
 item votes, against if it has a break, and reading raises while the votes against are the most.
 """
 
+from collections.abc import Mapping
+from hashlib import blake2b
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -28,8 +32,11 @@ CUT = 2  # A conversion, or another process, took its successor away.
 LOADED = 4  # It was its stream's newest at a load, so its episode ends unless a partner goes on.
 _COMPARED = 8  # It has been compared with its successor.
 _BREAK = 16  # They differed.
-_REWRITTEN = 32  # An update has since changed one of them, so they cannot be compared again.
-_VOTED = 64
+_REWRITTEN = 32  # An update has changed one of them, so their values no longer show a break.
+_VOTED = 64  # It counts in `Marks.margin`.
+_RECORDED = ENDED | CUT | LOADED
+_ALL_BUT_VOTED = _RECORDED | _COMPARED | _BREAK | _REWRITTEN
+_ONLY_RECORDED_ENDS = Rule(frozenset())
 
 _GOES_ON, _ENDS, _UNKNOWN = range(3)
 _MOST_COMPARED_BYTES = 1 << 22
@@ -54,30 +61,31 @@ class Marks:
     def __init__(self, table: Table, stored: range) -> None:
         self.margin = 0  # the votes for, less those against. See Note [Breaks].
         self._table, self._bytes = table, np.zeros(table.capacity, np.uint8)
-        self._seen = stored.stop
+        self._followed_to = stored.stop  # the first position that `follow` has not met
+        # By a partner's name and then by row, for the rows that are rewritten and not yet compared.
+        self._digests: dict[str, Array] = {}
 
     def follow(self, stored: range) -> None:
         """Clears the marks of the items that have been overwritten."""
-        if self._seen == stored.stop:
+        if self._followed_to == stored.stop:
             return
         if (added := self._table.capacity - len(self._bytes)) > 0:
+            self._digests = {name: np.pad(old, (0, added)) for name, old in self._digests.items()}
             self._bytes = np.pad(self._bytes, (0, added))
         if not stored.start:
-            self._seen = stored.stop
+            self._followed_to = stored.stop
             return
-        rows = wrapped_range(max(self._seen, stored.start), stored.stop, len(self._bytes))
+        rows = wrapped_range(max(self._followed_to, stored.start), stored.stop, len(self._bytes))
         margin = self.margin - int(_VOTES[self._bytes[rows]].sum())
-        commit([(self._bytes, rows, 0), (self, "margin", margin), (self, "_seen", stored.stop)])
+        counted = (self, "margin", margin), (self, "_followed_to", stored.stop)
+        commit([(self._bytes, rows, 0), *counted])
 
     def has(self, rows: Refs, bit: int) -> NDArray[np.bool_]:
         return (self._bytes[rows] & bit).astype(np.bool_)
 
-    def set(self, rows: Refs, bit: int) -> None:
+    def record(self, rows: Refs, bit: int) -> None:
         """Records an end after items that have no successor yet."""
-        marks = self._bytes[rows] | bit
-        if bit == LOADED:  # A partner that was rewritten cannot show that the stream goes on.
-            marks[marks & _REWRITTEN != 0] |= _BREAK
-        self._bytes[rows] = marks
+        self._bytes[rows] |= bit
 
     def is_end(
         self, rule: Rule, flags: Flags, rows: Refs, following: Refs, is_flagged: NDArray[np.bool_]
@@ -99,81 +107,95 @@ class Marks:
         is_flagged = flags.auto.is_flagged(self._table, rows, following)
         self.is_end(flags.auto, flags, rows, following, is_flagged)
         # The ends that hold without breaks, such as the recorded ones, have no vote.
-        abstains = self.is_end(Rule(frozenset()), flags, rows, following, is_flagged)
+        abstains = self.is_end(_ONLY_RECORDED_ENDS, flags, rows, following, is_flagged)
         old = self._bytes[rows]
-        new = np.where(abstains, old & (127 - _VOTED), old | _VOTED)
+        new = np.where(abstains, old & _ALL_BUT_VOTED, old | _VOTED)
         margin = self.margin + int(_VOTES[new].sum() - _VOTES[old].sum())
         commit([(self._bytes, rows, new), (self, "margin", margin)])
 
-    def count_votes(self) -> int:
-        return int(np.count_nonzero(self._bytes & _VOTED))
+    def count_votes(self) -> tuple[int, int]:
+        """How many items have voted against, and how many have voted."""
+        votes = _VOTES[self._bytes]
+        return int(np.count_nonzero(votes < 0)), int(np.count_nonzero(votes))
 
-    def settle(self, flags: Flags, rows: Refs, following: Refs) -> None:
-        """Finds the breaks after these rows for good, since an update is about to change them.
-
-        A row that follows itself has no successor yet, and is taken to have no break.
-        """
+    def keep_breaks(self, flags: Flags, rows: Refs, following: Refs) -> None:
+        """Finds the breaks after these rows, since an update is about to hide them."""
         is_open = ~self.has(rows, _COMPARED)
-        is_newest = rows == following
-        self._compare(flags, rows[is_open & ~is_newest], following[is_open & ~is_newest])
-        self._bytes[rows[is_newest & self.has(rows, LOADED)]] |= _BREAK
-        self._bytes[rows] |= _COMPARED | _REWRITTEN
+        self._compare(flags, rows[is_open], following[is_open])
+        self._bytes[rows] |= _REWRITTEN
+
+    def keep_partners(self, flags: Flags, rows: Refs) -> None:
+        """Does the same for rows that have no successor to compare with yet."""
+        rows = rows[~self.has(rows, _REWRITTEN)]
+        for _, c in chain(*flags.pairs) if len(rows) else ():
+            self._digests_of(flags.schema.names[c])[rows] = _digests(self._table, rows, c)
+        self._bytes[rows] |= _REWRITTEN
+
+    def _digests_of(self, name: str) -> Array:
+        if name not in self._digests:
+            self._digests[name] = np.zeros(len(self._bytes), np.uint64)
+        return self._digests[name]
 
     def _compare(self, flags: Flags, rows: Refs, following: Refs) -> None:
         """A break needs every pair to differ, in at least one of its fields."""
         differing = np.arange(len(rows), dtype=np.int64)
         for pair in flags.pairs:
             differs = np.zeros(len(differing), np.bool_)
-            for columns in pair:
+            for field, partner in pair:
                 at = differing[~differs]
-                differs[~differs] = _is_broken(self._table, columns, rows[at], following[at])
+                differs[~differs] = self._differ(partner, rows[at], field, following[at])
             differing = differing[differs]
         marks = self._bytes[rows] | _COMPARED
         marks[differing] |= _BREAK
         self._bytes[rows] = marks
 
-    def lasting(self, count: int) -> tuple[Refs, Array]:
-        """Those of the first `count` rows whose marks could not be found again, and the marks."""
-        rows = np.flatnonzero(self._bytes[:count] & (ENDED | CUT | LOADED | _REWRITTEN))
-        marks = self._bytes[rows]
-        is_rewritten = marks & _REWRITTEN != 0
-        return rows, np.where(is_rewritten, marks & (_VOTED - 1), marks & (_COMPARED - 1))
+    def _differ(self, partner: int, rows: Refs, field: int, following: Refs) -> Array:
+        """Whether one column in each row differed from another in the following row, when added."""
+        table, schema = self._table, self._table.require_schema()
+        differs, is_rewritten = np.ones(len(rows), np.bool_), self.has(rows, _REWRITTEN)
+        is_shared = any({field, partner} <= {*group} for group in schema.groups)
+        if is_shared and isinstance(table.columns[field], CompressedArray):
+            earlier, later = (stored_array(table.columns[c]) for c in (partner, field))
+            differs = earlier[rows] != later[following]  # Equal references need no decoding.
+        unsure = np.flatnonzero(differs & ~is_rewritten)
+        step = 1 + _MOST_COMPARED_BYTES // max(table.columns[field].nbytes // table.capacity, 1)
+        for at in (unsure[start : start + step] for start in range(0, len(unsure), step)):
+            (old,), (new,) = table.arrays(rows[at], [partner]), table.arrays(following[at], [field])
+            is_other = old != new
+            if old.dtype.kind in "fc" and is_other.any():
+                is_other &= ~(np.isnan(old) & np.isnan(new))
+            differs[at] = is_other.any(axis=tuple(range(1, old.ndim)))
+        if is_rewritten.any():
+            kept = self._digests_of(schema.names[partner])[rows[is_rewritten]]
+            differs[is_rewritten] = kept != _digests(table, following[is_rewritten], field)
+        return differs
 
-    def copy_from(self, source: "Marks", rows: Refs) -> None:
-        """Gives the first rows the marks of these rows of `source`, without their votes."""
-        marks = source._bytes[rows] & (_VOTED - 1)
-        self._bytes[np.flatnonzero(marks)] = marks[marks != 0]
+    def state(self, among: Refs | slice) -> dict[str, Any]:
+        """The marks of those rows that could not be found again, numbered as they are `among`."""
+        marks = self._bytes[among]
+        rows = np.flatnonzero(marks & (_RECORDED | _REWRITTEN))
+        kept = np.where(marks[rows] & _REWRITTEN, _ALL_BUT_VOTED, _RECORDED).astype(np.uint8)
+        digests = {name: by_row[among][rows] for name, by_row in self._digests.items()}
+        return {"rows": rows, "marks": marks[rows] & kept, "digests": digests}
 
-    def restore(self, rows: Any, marks: Any, count: int) -> None:
-        """Takes what `lasting` gave. Raises ValueError unless it fits `count` items."""
+    def restore(self, state: Mapping[str, Any], count: int) -> None:
+        """Takes what `state` gave. Raises ValueError unless it fits `count` items."""
+        rows, marks = state["rows"], state["marks"]
         is_possible = (rows.dtype, marks.dtype, marks.shape) == (np.int64, np.uint8, rows.shape)
-        if not is_possible or ((rows < 0) | (rows >= count) | (marks >= _VOTED)).any():
+        if not is_possible or ((rows < 0) | (rows >= count) | (marks > _ALL_BUT_VOTED)).any():
             raise ValueError("the ends of its episodes do not fit its items")
         self._bytes[rows] = marks
+        for name, digests in state.get("digests", {}).items():
+            self._table.require_schema().column_of(name)
+            self._digests_of(name)[rows] = digests
 
 
-def _is_broken(table: Table, columns: tuple[int, int], rows: Refs, following: Refs) -> Array:
-    """Whether the partner in each row differs from its field in the following row."""
-    field, partner = (table.columns[c] for c in columns)
-    differs = np.ones(len(rows), np.bool_)
-    is_shared = any({*columns} <= {*group} for group in table.require_schema().groups)
-    if is_shared and isinstance(field, CompressedArray):  # Equal references need no decoding.
-        differs = stored_array(partner)[rows] != stored_array(field)[following]
-    unsure = np.flatnonzero(differs)
-    step = 1 + _MOST_COMPARED_BYTES // max(field.nbytes // table.capacity, 1)
-    for start in range(0, len(unsure), step):
-        at = unsure[start : start + step]
-        (now,), (then,) = (
-            table.arrays(following[at], columns[:1]),
-            table.arrays(rows[at], columns[1:]),
-        )
-        differs[at] = differ(now, then)
-    return differs
-
-
-def differ(items: Array, others: Array) -> Array:
-    """Whether each item differs anywhere from the other of its index. NaN equals NaN."""
-    is_other = items != others
-    if items.dtype.kind in "fc" and is_other.any():
-        is_other &= ~(np.isnan(items) & np.isnan(others))
-    return np.asarray(is_other.any(axis=tuple(range(1, items.ndim))))
+def _digests(table: Table, rows: Refs, c: int) -> Array:
+    """64 bits for each row of a column, which are the same for equal values and for NaNs."""
+    digests = []
+    for at in range(len(rows)):
+        (value,) = table.arrays(rows[at : at + 1], [c])
+        if value.dtype.kind in "fc" or value.dtype == np.int64:  # Those may yet widen to floats.
+            value = np.where(np.isnan(value), np.nan, value + 0.0)  # Adding turns -0.0 into 0.0.
+        digests.append(blake2b(value.tobytes(), digest_size=8).digest())
+    return np.frombuffer(b"".join(digests), "<u8")

@@ -46,7 +46,7 @@ def no_window_fits(episodes: Episodes, length: int) -> ValueError:
             f"{len(lengths)} stream(s), so the longest has {lengths.max()}"
         )
     names = episodes.index.flags.schema.names
-    causes = [repr(names[c]) for c in sorted(rule.lasts | rule.firsts)]
+    causes = [repr(names[c]) for c in sorted(rule.last_flags | rule.first_flags)]
     causes += ["a break"] * rule.has_breaks + ["end_episodes()"] * episodes.index.has_declared_ends
     return ValueError(
         f"no sequence of {length} fits: {' or '.join(causes)} ends every stored episode sooner. "

@@ -21,7 +21,8 @@ IsEnd: TypeAlias = Callable[[Refs, Refs], NDArray[np.bool_]]
 RandInt: TypeAlias = Callable[[int, int], Refs]  # draws so many numbers below a bound
 
 _MOST_ITEMS = 1 << 18  # The most that are mended or totalled at a time, to bound the memory used.
-_DRAWS_FROM_THE_INDEX = (1, 8, 64)  # for each window in each round, before all of it is searched
+# The draws for each missing window in each round, before all the steps are searched.
+_DRAWS_FROM_THE_INDEX = (1, 8, 64)
 _BLOCK_ITEMS = 128  # Each length costs 8 bytes a block, and each window a look at one block.
 _LENGTHS_KEPT = 256
 
@@ -34,7 +35,7 @@ class Steps:
         self._steps = np.zeros(capacity, np.min_scalar_type(capacity))  # by row
         self._scanned = 0  # the first position whose step is not known yet
         self._totals: dict[int, tuple[int, Refs]] = {}  # by length: a first block, and its totals
-        # Whatever is worked out from the steps, up to a position `scanned` that `mend` sets back.
+        # The `WindowMasses` made from these steps. `mend` has them scan the changed part again.
         self.dependants: WeakSet[Any] = WeakSet()
 
     def __getitem__(self, rows: Refs) -> Refs:
@@ -97,7 +98,7 @@ class Steps:
         # remain, and are drawn again.
         positions, found = order.stored[(length - 1) * order.stride :], np.empty(0, np.int64)
         for draws in _DRAWS_FROM_THE_INDEX:
-            rows = self._draw_late(draws * (count - len(found)), length, positions, randint)
+            rows = self._draw_ranked(draws * (count - len(found)), length, positions, randint)
             if rows is None:
                 return None
             found = np.concatenate([found, rows[order.count_before(rows) >= length - 1]])[:count]
@@ -109,7 +110,7 @@ class Steps:
             return None
         return np.concatenate([found, rows[randint(len(rows), count - len(found))]])
 
-    def _draw_late(self, count: int, length: int, among: range, randint: RandInt) -> Refs | None:
+    def _draw_ranked(self, count: int, length: int, among: range, randint: RandInt) -> Refs | None:
         """Draws the rows of positions whose step is at least `length - 1`, if there are any."""
         # The first and the last block lie only partly in the range, so they are counted each time.
         head = among.start // _BLOCK_ITEMS

@@ -23,6 +23,9 @@ def copy_newest(source: Ring, target: Ring, boundary: str | None) -> None:
     is_named, is_same = source.named_streams is not None, new_streams == table.streams
     streams = source.streams_of(rows) if is_named and not is_same else table.streams
     order, is_cut = regroup(len(rows), streams, new_streams)
+    if target.table.store.is_growing:  # It also keeps the few oldest, which the cut leaves over.
+        left_over = np.arange(len(rows) - len(order), dtype=np.int64)
+        order, is_cut = np.append(left_over, order), np.append(left_over >= 0, is_cut)
     rows = rows[order]
 
     if is_same:  # An unnamed item's stream is `id % streams`, which the new ids must preserve.
@@ -33,8 +36,8 @@ def copy_newest(source: Ring, target: Ring, boundary: str | None) -> None:
         stream = source.streams_of(rows[chunk]) if is_named and is_same else None
         target.extend(table.read_stored(rows[chunk]), stream)
     marks = target.episode_index.marks(target.positions)
-    marks.copy_from(source.episode_index.marks(source.positions), rows)
-    marks.set(np.flatnonzero(is_cut), CUT)
+    marks.restore(source.episode_index.marks(source.positions).state(rows), len(rows))
+    marks.record(np.flatnonzero(is_cut), CUT)
     if boundary is not None:
         leaf = schema.leaves[schema.column_of(boundary)]
         flags = target.table.named_columns()[boundary]

@@ -277,7 +277,11 @@ class PrioritizedSampler:
         """Follows what has been added to the buffer, or cleared from it, since the last call."""
         ring = ring_of(self._buffer)
         if ring is not self._ring:  # The buffer's own `load_state_dict` has replaced the items.
-            self._start_afresh(self.alpha)
+            # A checkpoint may restore the sampler and then the buffer, both as of one moment.
+            had = self._masses.first_id, self._masses.seen, len(self._masses.tree.leaves)
+            if had != (ring.origin, ring.inserted, ring.table.capacity):
+                self._start_afresh(self.alpha)
+            self._ring = ring
         if len(self._masses.tree.leaves) < ring.table.capacity:
             self._masses, self._windows = self._masses.lengthened(ring.table.capacity), {}
         self._masses.follow(ring.origin, ring.inserted)

@@ -218,7 +218,7 @@ class Ring:
         self._newest_among = stored.stop
         newest: Refs = self._newest[streams][self._newest[streams] >= stored.start]
         if len(newest):
-            self.episode_index.marks(stored).set(newest % capacity, mark)
+            self.episode_index.marks(stored).record(newest % capacity, mark)
         return newest
 
     def update(self, ids: Refs, values: Mapping[int, Array]) -> None:

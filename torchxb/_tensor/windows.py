@@ -9,6 +9,7 @@ whole batch.
 """
 
 import operator
+from collections import UserList
 from collections.abc import Iterator, Sequence, Set
 from functools import cached_property
 from typing import Any
@@ -103,11 +104,11 @@ class Windows(Dataset[tuple[Any, Any]]):
             return []
         numbers, ids = self._numbers[at], self._ids[at]
         if len(self._buffers) == 1 or (numbers == numbers[0]).all():
-            return _Samples(self._chosen, *self._read(numbers[0], ids), len(ids))
+            return _Samples.of_batch(self._chosen, *self._read(numbers[0], ids))
         parts = [self._read(number, ids[numbers == number]) for number in np.unique(numbers)]
         order = numbers.argsort(kind="stable").argsort()
         batch, is_pad = (self._joined(trees, order) for trees in zip(*parts, strict=True))
-        return _Samples(self._chosen, batch, is_pad, len(ids))
+        return _Samples.of_batch(self._chosen, batch, is_pad)
 
     def _read(self, number: Any, ids: Refs) -> tuple[Any, Any]:
         return self._buffers[int(number)].get_around(ids, self._offsets, self._boundary)
@@ -135,30 +136,33 @@ class Windows(Dataset[tuple[Any, Any]]):
                     )
 
 
-class _Samples(Sequence[Any]):
-    """The samples of a batch. See Note [Batches that are already collated]."""
+class _Samples(UserList[Any]):
+    """A list of samples, which `of_batch` fills only when it is read."""
 
-    def __init__(self, chosen: Selection, batch: Any, is_pad: Any, count: int) -> None:
-        self.whole, self._chosen, self._count = [batch, is_pad], chosen, count
+    whole: list[Any]
+    _chosen: Selection
+
+    @classmethod
+    def of_batch(cls, chosen: Selection, batch: Any, is_pad: Any) -> "_Samples":
+        """See Note [Batches that are already collated]."""
+        samples = cls.__new__(cls)
+        samples.whole, samples._chosen = [batch, is_pad], chosen
+        return samples
 
     @cached_property
-    def cut(self) -> list[tuple[Any, Any]]:
-        """The samples one by one. They are kept, since a collation may change them."""
+    def data(self) -> list[Any]:  # type: ignore[override]
         columns = (_values(self._chosen, tree) for tree in self.whole)
         items, masks = (map(self._chosen.nest, zip(*values, strict=True)) for values in columns)
         return list(zip(items, masks, strict=True))
 
-    def __len__(self) -> int:
-        return self._count
-
-    def __iter__(self) -> Iterator[tuple[Any, Any]]:
-        return iter(self.cut)
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.data)
 
     def __getitem__(self, index: Any) -> Any:
-        return _FirstSample(self) if index == 0 and "cut" not in vars(self) else self.cut[index]
+        return _FirstSample(self) if index == 0 and "data" not in vars(self) else self.data[index]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return list, (self.cut,)
+        return list, (self.data,)
 
 
 class _FirstSample(Sequence[Any]):
@@ -171,11 +175,11 @@ class _FirstSample(Sequence[Any]):
         return 2
 
     def __getitem__(self, index: Any) -> Any:
-        return self._samples.cut[0][index]
+        return self._samples.data[0][index]
 
 
 def _collate(samples: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
-    if type(samples) is _Samples and "cut" not in vars(samples):
+    if type(samples) is _Samples and "data" not in vars(samples):
         return samples.whole
     return collate([tuple(sample) for sample in samples], collate_fn_map=collate_fn_map)
 
@@ -191,10 +195,10 @@ def _values(chosen: Selection, batch: Any) -> list[Any]:
 
 
 def _episode_numbers(episodes: Any, count: int) -> list[int]:
-    given = as_array(sorted(episodes) if isinstance(episodes, Set) else episodes)
-    if given.size and given.dtype.kind not in "iu":
-        raise TypeError(f"episodes are given by their numbers, not as {given.dtype}")
-    numbers: list[int] = given.reshape(-1).tolist()
+    numbers = sorted(episodes) if isinstance(episodes, Set) else episodes
+    if any(np.ndim(one) or as_array(one).dtype.kind not in "iu" for one in numbers):
+        raise TypeError("episodes are given by their numbers, as in range(9), not by ids or a mask")
+    numbers = [int(number) for number in numbers]
     for number in numbers:
         if not -count <= number < count:
             raise IndexError(f"there is no episode {number}: the buffers have {count:,}")
