@@ -6,8 +6,7 @@ that its items change. A worker that finds it raised refuses to read.
 """
 
 from collections.abc import Callable
-from ctypes import c_int64
-from multiprocessing.sharedctypes import RawValue
+from multiprocessing.heap import BufferWrapper
 from typing import Any
 
 from torch.utils.data import get_worker_info
@@ -28,14 +27,17 @@ class Unshared(Link):
 
     def prepare_for_copy(self) -> None:
         if self._counter is None:
-            self._counter = RawValue(c_int64)
+            # Not a RawValue: the pickler that is already at work would send that by value.
+            self._counter = BufferWrapper(8)
+            _count(self._counter)[0] = self._changes
         self.is_idle = False
 
     def for_copy(self, is_forked: bool) -> Link:
         return Unshared((self._counter, self._changes))
 
     def read(self, method: Method, target: Any, arguments: Any, keywords: Any) -> Any:
-        if self._original and self._original[0].value != self._original[1] and get_worker_info():
+        original = self._original
+        if original and get_worker_info() and _count(original[0])[0] != original[1]:
             raise RuntimeError(
                 "this DataLoader worker has a copy of a TensorBuffer that has since gained or lost "
                 "items: call buffer.share() before the loader starts, and workers read the live one"
@@ -60,6 +62,10 @@ class Unshared(Link):
             if buffer._ring is not ring or ring.ids != ids:
                 self._changes += 1
                 if self._counter is not None:
-                    self._counter.value = self._changes
+                    _count(self._counter)[0] = self._changes
                 if get_worker_info() is None:  # Every copy now knows, so writes need not look.
                     self.is_idle = True
+
+
+def _count(counter: BufferWrapper) -> memoryview:
+    return counter.create_memoryview().cast("q")
