@@ -3,7 +3,6 @@
 python benchmarks/benchmark_streams.py [--json results.json]
 """
 
-import warnings
 from collections.abc import Iterator
 from functools import partial
 from time import perf_counter
@@ -53,12 +52,11 @@ def autoreset_steps(game: TensorBuffer) -> Iterator[tuple[dict[str, torch.Tensor
 def autoreset(game: TensorBuffer) -> tuple[dict[str, float], dict[str, float]]:
     """Bytes an item for each way to treat the rows that only reset, and the time of sequences."""
     kept, unnamed, named = (TensorBuffer(ENVS * STEPS, streams=ENVS, seed=0) for _ in range(3))
-    with warnings.catch_warnings(action="ignore"):  # The hints would point `unnamed` out.
-        for step, is_real in autoreset_steps(game):
-            real = {name: value[is_real] for name, value in step.items()}
-            kept.extend(step)
-            unnamed.extend(real)
-            named.extend(real, stream=np.flatnonzero(is_real))
+    for step, is_real in autoreset_steps(game):
+        real = {name: value[is_real] for name, value in step.items()}
+        kept.extend(step)
+        unnamed.extend(real)
+        named.extend(real, stream=np.flatnonzero(is_real))
     buffers = {"kept": kept, "unnamed": unnamed, "named": named}
     memory = {name: buffer.stats().held_bytes / len(buffer) for name, buffer in buffers.items()}
     calls = {"turns": kept.sample_sequences, "named": named.sample_sequences}
