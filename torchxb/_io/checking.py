@@ -28,7 +28,7 @@ def restore(field: Field, state: dict[str, Any], columns: list[Refs]) -> None:
         raise ValueError(f"the pages of {field.spec.name!r} are out of order")
     if not is_taken_unread(state) or uses is None:  # Before version 3, files had no `uses`.
         refs = np.concatenate(columns)
-        refs.sort()
+        refs.sort(kind="stable")  # A ring is two sorted runs, which this merges in one pass.
         starts = numbers << field.table.shift
         uses = np.searchsorted(refs, starts + field.table.page_bytes) - np.searchsorted(
             refs, starts
