@@ -154,12 +154,13 @@ def containers():
 
 
 def episodes():
-    """Has no capacity, a recorded end after item 2, and a break after item 4 that was rewritten."""
+    """Has no capacity, two recorded ends, and updates of a break and of the newest partner."""
     buffer, obs = torchxb.TensorBuffer(None, seed=0), np.array([0.0, 1, 2, 3, 4, 9, 10, 11])
     for part in slice(3), slice(3, None):
         buffer.extend({"obs": obs[part], "next_obs": obs[part] + 1})
         buffer.end_episodes()
-    buffer.update([4], {"next_obs": np.array([9.0])})
+    buffer.add({"obs": np.float64(12), "next_obs": np.float64(13)})
+    buffer.update([4, 8], {"next_obs": np.array([9.0, 99])})
     buffer.metadata = {"env": "Counting-v0", "seeds": [1, 2]}
     return buffer
 

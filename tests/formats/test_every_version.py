@@ -112,9 +112,9 @@ def test_containers_text_and_widening(opened):
 def test_episodes_and_metadata_of_a_buffer_with_no_capacity(opened):
     old = opened("episodes")[0]
     assert (old.capacity, old.metadata) == (None, {"env": "Counting-v0", "seeds": [1, 2]})
-    obs = np.arange(12.0, 5012)
+    obs = np.arange(13.0, 5013)
     old.extend({"obs": obs, "next_obs": obs + 1})
-    assert [len(ids) for ids in old.episodes()] == [3, 2, 3, 5000]
+    assert [len(ids) for ids in old.episodes()] == [3, 2, 3, 5001]
 
 
 def test_a_tensor_buffer_s_own_attributes(folder):
