@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 import torch
 from tensordict import TensorDict
+from torchrl.data import TensorDictReplayBuffer
 
 from torchxb._store.store import Store
+from torchxb.torchrl import CompressedStorage
 from trajectories import Pair, rollout
 
 
@@ -212,3 +214,15 @@ def test_after_a_load_a_view_stores_or_refuses(pair):
     with pytest.raises(RuntimeError, match=r"clone\(\)"):
         view["pixels"].zero_()
     pair.check()
+
+
+@pytest.mark.parametrize("key", ["pixels", ("next", "done"), "new"])
+def test_assigning_to_a_key_of_the_buffer_is_refused_and_not_lost(key):
+    buffer = TensorDictReplayBuffer(storage=CompressedStorage(60))
+    buffer.extend(rollout(steps=4).reshape(-1))
+    steps = buffer[:].clone()
+    steps[key] = torch.ones_like(steps.get(key, steps["pixels"]))
+    with pytest.raises(RuntimeError, match=r"buffer\.set_\("):
+        buffer[key] = steps[key]
+    buffer[: len(buffer)] = steps
+    assert buffer[key].all()

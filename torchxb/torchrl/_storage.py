@@ -1,5 +1,6 @@
 """TorchRL's storage interface, on compressed contents."""
 
+import inspect
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 from tensordict import is_tensor_collection
 from torch.utils._pytree import tree_map, tree_map_only
-from torchrl.data import StorageCheckpointerBase, TensorStorage
+from torchrl.data import ReplayBuffer, StorageCheckpointerBase, TensorStorage
 from typing_extensions import Unpack
 
 from torchxb._core.options import Options, OptionValues
@@ -234,6 +235,8 @@ class CompressedStorage(StoreOwner, TensorStorage):  # type: ignore[misc]
         :raises IndexError: If the index lies beyond the stored steps
         """
         self._require_readable()
+        if type(index) is slice and index == slice(None):
+            _refuse_key_assignment()
         parts = index if isinstance(index, tuple) else (index,)
         with self._store.lock:
             if all(map(_gives_view, parts)):
@@ -369,6 +372,23 @@ class CompressedStorage(StoreOwner, TensorStorage):  # type: ignore[misc]
         self.checkpointer = state["_checkpointer"]
         link = self.__dict__.pop("_link", None)
         (Owner() if link is None else Worker(link["address"])).attach(self)
+
+
+def _refuse_key_assignment() -> None:
+    """Raises if this read is for `buffer[key] = value`, whose value would be lost.
+
+    TorchRL sets the key on a temporary TensorDict, `buffer[:]`, and never tells the storage. A
+    transform's own assignments look just the same, so only the caller shows which this is.
+    """
+    frame, assignment = inspect.currentframe(), inspect.unwrap(ReplayBuffer.__setitem__).__code__
+    while frame is not None and frame.f_code is not assignment:
+        frame = frame.f_back
+    key = None if frame is None else frame.f_locals["index"]
+    if isinstance(key, str) or (isinstance(key, tuple) and isinstance(key[0], (str, tuple))):
+        raise RuntimeError(
+            f"TorchRL would not pass buffer[{key!r}] = value on to the storage. Call "
+            f"buffer.set_({key!r}, value), or for a new key assign to buffer[: len(buffer)]"
+        )
 
 
 def _gives_view(part: Any) -> bool:
