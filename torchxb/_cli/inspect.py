@@ -26,10 +26,10 @@ def run(args: argparse.Namespace) -> None:
 
     stats = saved.stats
     grows = isinstance(saved.buffer, TensorBuffer) and saved.buffer.capacity is None
-    items = f"{stats.items:,}" if grows else f"{stats.items:,} of {stats.capacity:,}"
+    count = f"{stats.items:,}" if grows else f"{stats.items:,} of {stats.capacity:,}"
     print(
         f"{printable(args.file)}: a sound {saved.kind}, format {saved.format}, "
-        f"{format_bytes(saved.file_bytes)}\n{items} items: "
+        f"{format_bytes(saved.file_bytes)}\n{count} items: "
         f"{format_bytes(stats.held_bytes)} in memory, {format_bytes(stats.raw_bytes)} raw, "
         f"{stats.ratio:.1f}x smaller\n"
     )
