@@ -247,10 +247,12 @@ class TensorBuffer(StoreOwner, Dataset[Any]):
         :return: A batch nested like an item, of tensors shaped `(n, ...)` on `device`
         :raises ValueError: If the buffer is empty, or has no such field
         """
-        n, ring = whole_number("n", n, 0), self._ring
-        with self._store.lock:
+        n, ring, store = whole_number("n", n, 0), self._ring, self._store
+        with store.lock:
             count, chosen = ring.require_items(), ring.table.select(fields)
-            return self._read(ring.randint(count, n), chosen, return_ids)
+            # For small items each call counts, so this goes round `randint` and `_read`.
+            rows = store.draw(ring.random.generator(), count, n)
+            return self._read(rows, chosen, True) if return_ids else ring.table.read(rows, chosen)
 
     @reads
     def sample_sequences(

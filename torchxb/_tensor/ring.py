@@ -89,7 +89,7 @@ class Ring:
         """Returns the number of stored items, and raises if there is none."""
         if not self.inserted:
             raise ValueError("the buffer is empty: add() or extend() first")
-        return min(self.inserted, self.table.capacity)
+        return self.inserted if self.inserted < self.table.capacity else self.table.capacity
 
     def rows_of(self, ids: Refs) -> Refs:
         return np.asarray((ids - self.origin) % self.table.capacity)
