@@ -141,8 +141,13 @@ def test_a_reply_that_was_interrupted_is_not_taken_for_the_next_one(monkeypatch)
     assert in_child(read) == 8
 
 
+def own_ports():
+    process = psutil.Process()
+    return (getattr(process, "net_connections", None) or process.connections)("inet")
+
+
 def test_only_the_owner_s_own_processes_connect_and_no_port_is_opened():
-    ports = psutil.Process().net_connections("inet")
+    ports = own_ports()
     buffer = TensorBuffer(10).share()
     address = buffer._link._address
     assert stat.S_IMODE(os.stat(os.path.dirname(address)).st_mode) == 0o700
@@ -157,4 +162,4 @@ def test_only_the_owner_s_own_processes_connect_and_no_port_is_opened():
         silent.connect(address)
         in_child(buffer.add, 2)
     assert buffer[:].tolist() == [2]
-    assert psutil.Process().net_connections("inet") == ports
+    assert own_ports() == ports

@@ -15,6 +15,7 @@ from oracle import assert_same_bits
 from processes import METHODS, Child, allow_forks, in_child
 from torchxb import PrioritizedSampler, TensorBuffer, Windows
 from torchxb._sharing import channel
+from torchxb._tensor import owner
 from toys import sprite_stacks
 
 pytestmark = allow_forks
@@ -215,6 +216,18 @@ def test_a_handle_follows_a_state_that_the_owner_loads():
     handle.add(steps(0, 1))
     assert handle[:]["time"].tolist() == buffer[:]["time"].tolist() == [5, 1]
     assert_exact(buffer[:])
+    buffer.load_state_dict(TensorBuffer(10, streams=3).state_dict())
+    handle.add({"other": 1}, stream=2)
+    assert (buffer[0], handle.streams) == ({"other": 1}, 3)
+
+
+def test_a_handle_that_is_made_while_another_reads_gets_the_owner_s_generator(monkeypatch):
+    buffer, made = TensorBuffer(1000, seed=0).share(), []
+    buffer.extend(np.arange(1000))
+    reader, expected, pack = handle_to(buffer), handle_to(buffer).sample(8), owner.pack
+    monkeypatch.setattr(owner, "pack", lambda *args: made.append(handle_to(buffer)) or pack(*args))
+    reader.sample(8)
+    assert torch.equal(made[0].sample(8), expected)
 
 
 def test_a_sampler_that_a_handle_makes_lives_with_the_items():

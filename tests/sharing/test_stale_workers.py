@@ -65,6 +65,14 @@ def test_every_way_of_reading_refuses_after_a_clear(way):
     assert_refused(loader)
 
 
+def test_workers_that_started_before_the_buffer_was_shared_refuse():
+    buffer = numbered()
+    loader = persistent(Draws(buffer.sample, 8))
+    list(loader)
+    buffer.share().add(100)
+    assert_refused(loader)
+
+
 def test_workers_that_start_after_the_last_add_are_not_stale():
     buffer = numbered(1)
     loader = DataLoader(buffer, batch_size=10, num_workers=1, multiprocessing_context="fork")

@@ -23,6 +23,11 @@ from torchxb._table.table import Table
 from torchxb._tensor.ring import Ring
 
 
+def describe(streams: int, schema: Schema | None) -> str:
+    """What a handle must know of the owner's table, in text that is equal for equal tables."""
+    return json.dumps([streams, schema and schema.to_json()])
+
+
 class Handle(Link):
     """Encodes what it writes and decodes what it reads, and has the owner do all the rest.
 
@@ -41,18 +46,17 @@ class Handle(Link):
         self._ring = Ring(self._table, 0)
         self._ring.random = RandomSource.from_state(random) if type(random) is dict else random
         self._name = secrets.randbits(62) + 1  # as a writer
-        self._described = ""  # the schema, in JSON
+        self._described = ""  # the streams and the schema, as the owner last described them
         self._writer: Writer | None = None
 
     @staticmethod
-    def like(ring: Ring, address: str, is_forked: bool) -> "Handle":
-        """A handle for another process, with the settings that `ring` has in this one."""
-        table = ring.table
+    def like(table: Table, random: RandomSource, address: str, is_forked: bool) -> "Handle":
+        """A handle for another process, with the settings that `table` has in this one."""
         options = replace(table.store.options, storage="host", max_bytes=None, directory=None)
         device = table.device
         if is_forked:  # No accelerator can be used after a fork.
             options, device = Options(**host_options(options)), torch.device("cpu")
-        return Handle(address, options, table.streams, device, ring.random)
+        return Handle(address, options, table.streams, device, random)
 
     def __reduce__(self) -> tuple[Any, ...]:
         table = self._table
@@ -60,7 +64,7 @@ class Handle(Link):
         return Handle, (self._owner.address, *settings)
 
     def for_copy(self, is_forked: bool) -> Link:
-        return self.like(self._ring, self._owner.address, is_forked)
+        return self.like(self._table, self._ring.random, self._owner.address, is_forked)
 
     def attach(self, buffer: Any) -> None:
         super().attach(buffer)
@@ -90,14 +94,22 @@ class Handle(Link):
         return channel.loads(result, lambda batch, part: parts[batch][part])
 
     def add(self, items: Any, stream: Any, is_batch: bool) -> range:
-        table, options = self._table, self._table.store.options
-        if table.schema is None:
+        if self._table.schema is None:
             self._learn(self._owner.ask("schema"))
+        try:
+            return self._add(items, stream, is_batch)
+        except ValueError:
+            if not self._learn(self._owner.ask("schema")):  # The owner may have loaded a state.
+                raise
+        return self._add(items, stream, is_batch)
+
+    def _add(self, items: Any, stream: Any, is_batch: bool) -> range:
+        table, options = self._table, self._table.store.options
         while batch := as_batch(table.schema, items, is_batch, options):
             schema, values = batch
             writer = self._writer or Writer(schema, options, table.streams)
             streams = writer.streams_of(len(values[0]), stream)
-            described = self._described or json.dumps(schema.to_json())
+            described = self._described if table.schema else describe(table.streams, schema)
             encoded, named = writer.encode(values, streams), None if stream is None else streams
             ids: range | None = self._owner.ask("append", self._name, described, encoded, named)
             if ids is not None:
@@ -111,11 +123,12 @@ class Handle(Link):
         companion = None if target is self.buffer() else target._key
         return companion, key_of(method), channel.compressed(arguments)
 
-    def _learn(self, described: str) -> None:
-        """Takes the owner's fields, which change when they are first fixed, or widen."""
-        if described != self._described:
-            schema = Schema.from_json(json.loads(described)) if described else None
-            self._writer, self._table.schema, self._described = None, schema, described
+    def _learn(self, described: str) -> bool:
+        """Takes the owner's streams and schema. Returns whether they have changed."""
+        if is_new := described != self._described:
+            self._writer, (self._table.streams, fields) = None, json.loads(described)
+            self._table.schema, self._described = fields and Schema.from_json(fields), described
+        return is_new
 
     def _decode(self, packed: Packed, columns: list[int], scales: Mapping[int, Scale]) -> list[Any]:
         store, schema = self._table.store, self._table.require_schema()

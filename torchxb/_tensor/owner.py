@@ -14,7 +14,7 @@ from torchxb._sharing.links import METHODS, Link
 from torchxb._sharing.writer import as_batch
 from torchxb._table.fields import Selection
 from torchxb._table.schema import Schema
-from torchxb._tensor.handle import Handle
+from torchxb._tensor.handle import Handle, describe
 from torchxb._tensor.ring import Ring
 from torchxb._tensor.writers import OWNER, Writers
 from torchxb_kernels.interface import Array
@@ -30,17 +30,24 @@ class Owner(Link):
         # The companions that other processes may use, by key, and the process that asked for each.
         self._kept: dict[bytes, tuple[Any, int | None]] = {}
         self._writers: Writers | None = None
-        self._described: tuple[Schema | None, str] = None, ""
+        self._described: tuple[Any, str] = None, ""  # the last answer of `serve_schema`
         self._pack_bytes = 0  # of the last batch, so that the next seldom outgrows its arena
         self._generators = [np.random.PCG64(0), np.random.PCG64(0)]  # They take on handles' states.
         self._address = channel.serve(self)
+
+    def attach(self, buffer: Any) -> None:
+        buffer._link.outdate_copies()  # Nothing would tell them of later changes.
+        super().attach(buffer)
 
     def prepare_for_copy(self) -> None:
         for key, companion in list(self.companions.items()):
             self._kept.setdefault(key, (companion, None))
 
     def for_copy(self, is_forked: bool) -> Link:
-        return Handle.like(self._ring(), self._address, is_forked)
+        # While a handle's call draws, the ring has a stand-in, which keeps the real generator.
+        ring = self._ring()
+        random: Any = ring.random
+        return Handle.like(ring.table, getattr(random, "real", random), self._address, is_forked)
 
     def add(self, items: Any, stream: Any, is_batch: bool) -> range:
         ring = self._ring()
@@ -72,19 +79,21 @@ class Owner(Link):
         with ring.lock:
             for generator, state in zip(lent, states, strict=True):
                 generator.state = state
-            own, ring.random, ring.table.finish_elsewhere = ring.random, random, pack_for_handle
+            random.real = ring.random
+            ring.random, ring.table.finish_elsewhere = random, pack_for_handle
             try:
                 result = self.serve_call(*call)
             finally:
-                ring.random, ring.table.finish_elsewhere = own, None
+                ring.random, ring.table.finish_elsewhere = random.real, None
             states, schema = [generator.state for generator in lent], self.serve_schema()
         return states, schema, taken, channel.dumps(result)
 
     def serve_schema(self) -> str:
-        """The schema in JSON, or an empty string if there is none yet."""
-        described, schema = self._described, self._ring().table.schema
-        if described[0] is not schema:
-            described = self._described = schema, json.dumps(schema.to_json()) if schema else ""
+        """The number of streams and the schema, if there is one yet, in JSON."""
+        table, described = self._ring().table, self._described
+        if described[0] != (table.streams, table.schema):
+            now = table.streams, table.schema
+            described = self._described = now, describe(*now)
         return described[1]
 
     def serve_append(
@@ -95,7 +104,7 @@ class Owner(Link):
         with ring.lock:
             if ring.table.schema and described != self.serve_schema():
                 return None
-            schema = ring.table.schema or Schema.from_json(json.loads(described))
+            schema = ring.table.schema or Schema.from_json(json.loads(described)[1])
             self.is_idle = False
             return self._writers_of(ring).append(writer, schema, values, stream)
 

@@ -39,8 +39,8 @@ class Unshared(Link):
         original = self._original
         if original and get_worker_info() and _count(original[0])[0] != original[1]:
             raise RuntimeError(
-                "this DataLoader worker has a copy of a TensorBuffer that has since gained or lost "
-                "items: call buffer.share() before the loader starts, and workers read the live one"
+                "this DataLoader worker has a copy of a TensorBuffer that has since changed: call "
+                "buffer.share() before the loader starts, and workers read the live items"
             )
         return method(target, *arguments, **keywords)
 
@@ -52,6 +52,11 @@ class Unshared(Link):
         added = self._watch(lambda: (ring.extend if is_batch else ring.add)(items, stream))
         return added if is_batch else range(added, added + 1)
 
+    def outdate_copies(self) -> None:
+        self._changes += 1
+        if self._counter is not None:
+            _count(self._counter)[0] = self._changes
+
     def _watch(self, action: Callable[[], Any]) -> Any:
         """Tells any copies if the action changes which items are stored."""
         buffer = self.buffer()
@@ -60,9 +65,7 @@ class Unshared(Link):
             return action()
         finally:
             if buffer._ring is not ring or ring.ids != ids:
-                self._changes += 1
-                if self._counter is not None:
-                    _count(self._counter)[0] = self._changes
+                self.outdate_copies()
                 if get_worker_info() is None:  # Every copy now knows, so writes need not look.
                     self.is_idle = True
 
