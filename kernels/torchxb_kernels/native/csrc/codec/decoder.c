@@ -227,14 +227,15 @@ static int decode_items(Decoder *d) {
 
 int txb_decode_parts(const Isa *isa, const Field *field, const Batch *batch,
                      int (*next_part)(void *parts, size_t *start, size_t *stop), void *parts) {
-    Batch part;
+    Batch part = *batch;
     Decoder d = {
         .isa = isa, .field = field, .batch = &part, .is_streaming = batch->streaming && isa->stream,
         .cache = {.field = field, .workspace = {.isa = isa, .context = batch->context}},
     };
     if (!batch->deferred) d.cache.workspace.expand = batch->expand;
     int status = 0;
-    for (size_t start, stop; !status && next_part(parts, &start, &stop);) {
+    if (!next_part) status = decode_items(&d);
+    for (size_t start, stop; next_part && !status && next_part(parts, &start, &stop);) {
         part = part_of(batch, field, start, stop);
         status = decode_items(&d);
     }
@@ -242,15 +243,4 @@ int txb_decode_parts(const Isa *isa, const Field *field, const Batch *batch,
     txb_free_frames(&d.cache);
     free(d.scratch);
     return status;
-}
-
-static int all_at_once(void *items_left, size_t *start, size_t *stop) {
-    *start = 0, *stop = *(size_t *)items_left;
-    *(size_t *)items_left = 0;
-    return *stop != 0;
-}
-
-int txb_decode(const Isa *isa, const Field *field, const Batch *batch) {
-    size_t items_left = batch->items;
-    return txb_decode_parts(isa, field, batch, all_at_once, &items_left);
 }

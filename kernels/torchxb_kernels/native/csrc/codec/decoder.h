@@ -28,12 +28,14 @@ static inline Batch part_of(const Batch *whole, const Field *field, size_t start
     return part;
 }
 
-/* Returns 0 or a negative error. Payloads are trusted: the encoder made them, or txb_check passed them. */
-int txb_decode(const Isa *isa, const Field *field, const Batch *batch);
-
-/* The same for those parts of the batch that `next_part` gives, until it returns 0. */
+/* Decodes the parts of the batch that `next_part` gives until it returns 0, or all if that is null. Returns 0
+ * or a negative error. Payloads are trusted: the encoder made them, or txb_check passed them. */
 int txb_decode_parts(const Isa *isa, const Field *field, const Batch *batch,
                      int (*next_part)(void *parts, size_t *start, size_t *stop), void *parts);
+
+static inline int txb_decode(const Isa *isa, const Field *field, const Batch *batch) {
+    return txb_decode_parts(isa, field, batch, NULL, NULL);
+}
 
 /* Returns the index of the first reference that is unsafe to decode or reads more than `span` bytes
  * back, `count` if there is none, or a negative error. */

@@ -109,7 +109,8 @@ static inline int read_record(const Field *field, uint64_t at, size_t frame_byte
 }
 
 static inline int read_filter(const Field *field, const Stack *stack, Filter *filter) {
-    const size_t numbers = item_numbers(field), count = numbers / stack->frames, itemsize = field->item_bytes / numbers;
+    const size_t numbers = item_numbers(field), count = numbers / stack->frames;
+    const size_t itemsize = numbers ? field->item_bytes / numbers : 0;
     Record record;
     return read_record(field, stack->at[stack->frames], linked_bytes(field, stack, stack->frames), &record) &&
            record.kind == KIND_RAW && parse_filter(record.payload, record.size, itemsize, count, filter) &&

@@ -22,6 +22,7 @@ static int decode_on_threads(const Field *field, const Batch *batch, size_t thre
     Decoding decoding = {txb_isa, field, *batch};
     uint8_t *deferred = NULL;
     if (threads > 1 && !(deferred = decoding.batch.deferred = PyMem_Calloc(batch->items + 1, 1))) return TXB_NO_MEMORY;
+    txb_start_helpers(threads);
     begin_kernel(batch->context, batch->columns * batch->items * field->item_bytes);
     int status = txb_share_work(decode_parts, &decoding, batch->items, threads);
     for (size_t start = 0, stop; deferred && start < batch->items && !status; start = stop) {

@@ -147,13 +147,15 @@ static Py_ssize_t draft_wave(Wave *wave, size_t threads) {
     return wave->first + (Py_ssize_t)(length ? length : left);
 }
 
-/* Returns 0 with an exception. */
-static size_t threads_for(const Handle *handle, const Input *input) {
+/* Starts the helpers for an input, and returns how many threads it may use; or 0 with an exception. */
+static size_t start_threads(const Handle *handle, const Input *input) {
     if (!handle->count_threads || smaller((size_t)input->items, handle->streams) < 2 * handle->thread_items) return 1;
     PyObject *allowed = PyObject_CallNoArgs(handle->count_threads);
     const size_t threads = allowed ? PyLong_AsSize_t(allowed) : 0;
     Py_XDECREF(allowed);
-    return PyErr_Occurred() ? 0 : threads ? threads : 1;
+    if (PyErr_Occurred()) return 0;
+    txb_start_helpers(smaller(threads, (size_t)input->items / handle->thread_items));
+    return threads ? threads : 1;
 }
 
 /* Item by item, so that each observation is compared with the one before it in its stream. */
@@ -164,7 +166,7 @@ const Block *txb_encode(PyObject *encoder, const Input *input, uint64_t head, in
         PyErr_SetString(PyExc_ValueError, "an item belongs to a stream that the encoder does not have");
         return NULL;
     }
-    const size_t threads = handle ? threads_for(handle, input) : 0;
+    const size_t threads = handle ? start_threads(handle, input) : 0;
     if (!threads) return NULL;
     const Block *block = txb_encoder_begin(handle->encoder, head);
     Wave wave = {handle, input, 0};

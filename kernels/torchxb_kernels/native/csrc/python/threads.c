@@ -50,16 +50,22 @@ static int make_held(PyThread_type_lock *lock) {
     return *lock || ((*lock = PyThread_allocate_lock()) && PyThread_acquire_lock(*lock, WAIT_LOCK));
 }
 
-/* Wakes free helpers for the loop, and starts those that have no thread. Returns how many it got. */
+void txb_start_helpers(size_t threads) {
+    if (threads < 2 || !hiring) return;
+    PyThread_acquire_lock(hiring, WAIT_LOCK);
+    for (Helper *helper = helpers; helper < helpers + smaller(threads - 1, MAX_HELPERS); helper++)
+        if (!helper->is_alive)
+            helper->is_alive = make_held(&helper->wake) && make_held(&helper->done) &&
+                               PyThread_start_new_thread(help, helper) != (unsigned long)-1;
+    PyThread_release_lock(hiring);
+}
+
+/* Wakes free helpers for the loop, and returns how many it got. */
 static size_t hire(Loop *loop, Helper **hired) {
     size_t count = 0;
     PyThread_acquire_lock(hiring, WAIT_LOCK);
     for (Helper *helper = helpers; helper < helpers + MAX_HELPERS && count + 1 < loop->threads; helper++) {
-        if (helper->loop) continue;
-        if (!helper->is_alive && !(make_held(&helper->wake) && make_held(&helper->done) &&
-                                   PyThread_start_new_thread(help, helper) != (unsigned long)-1))
-            break;
-        helper->is_alive = 1;
+        if (helper->loop || !helper->is_alive) continue;
         helper->status = 0;
         helper->loop = loop;
         PyThread_release_lock((hired[count++] = helper)->wake);
