@@ -178,7 +178,7 @@ def test_multiprocessing_sends_the_path_and_checks_no_record(path, cls, monkeypa
     buffer.sample(3)
     message = sent(buffer)
     assert len(message) < (1 << 18) + 10_000
-    monkeypatch.delattr(checking, "_require_sound")
+    monkeypatch.delattr(checking, "require_sound")
     monkeypatch.delattr(zip_members, "crc32")
     received = pickle.loads(message)
     assert (type(received), received.label, received.stats()) == (cls, "kept", buffer.stats())

@@ -1,5 +1,6 @@
 """How much of a mapped file or a `directory` is read, and what is checked when."""
 
+import copy
 import os
 import pickle
 import shutil
@@ -81,8 +82,8 @@ def test_a_file_larger_than_memory_is_read_once(large_file, monkeypatch):
             evict(large_file.parent)
         steps.append(None)
 
-    require_sound, steps = checking._require_sound, []
-    monkeypatch.setattr(checking, "_require_sound", forgetting)
+    require_sound, steps = checking.require_sound, []
+    monkeypatch.setattr(checking, "require_sound", forgetting)
     read = read_when_cold(large_file.parent, lambda: TensorBuffer.load(large_file, mmap=True))
     assert len(steps) > 4
     assert 1 <= read / large_file.stat().st_size < 1.4
@@ -140,7 +141,7 @@ def test_without_verify_damage_is_refused_when_it_is_read_and_never_crashes(code
         try:
             TensorBuffer.load(path)
         except FormatError:
-            for read in lambda b: b[:], lambda b: b.sample(500), lambda b: b.converted():
+            for read in lambda b: b[:], lambda b: b.sample(500), type(buffer).converted, copy.copy:
                 with pytest.raises(FormatError, match="'obs' is damaged"):
                     read(loaded)
             outcomes.add("refused")

@@ -66,9 +66,9 @@ def _check_all(field: Field, pages: dict[int, Array], refs: Refs, member: Member
         for number in numbers[at : at + step] if member else ():
             crc = crc32(pages[number].data, crc)
         end = int(np.searchsorted(refs, numbers[at : at + step][-1] + 1 << table.shift))
-        _require_sound(field, table, refs[checked:end])
+        require_sound(field, table, refs[checked:end])
         checked = end
-    _require_sound(field, table, refs[checked:])
+    require_sound(field, table, refs[checked:])
     if member:
         member.require_checksum(crc)
 
@@ -82,10 +82,11 @@ def _check_batch(columns: list[Any], index: Any) -> None:
                 refs = np.ravel(refs_of(column)[tuple(index or ())])
                 wanted.setdefault(stored_field(column), []).append(refs)
         for field, parts in wanted.items():
-            _require_sound(field, field.table, np.sort(np.concatenate(parts)))
+            require_sound(field, field.table, np.sort(np.concatenate(parts)))
 
 
-def _require_sound(field: Field, table: PageTable, refs: Refs) -> None:
+def require_sound(field: Field, table: PageTable, refs: Refs) -> None:
+    """Raises FormatError if one of these references leads to a damaged item."""
     refs = refs[np.diff(refs, prepend=0) != 0]  # An item and its partner often share one stack.
     valid = field.kernels.check(table, refs, field.geometry.span_pages << table.shift, expand)
     if valid < len(refs):

@@ -37,7 +37,7 @@ from torchxb._io.archive import (
     refusing_damage,
 )
 from torchxb._io.atomic import FilePath
-from torchxb._io.checking import is_checked, is_taken_unread, restore
+from torchxb._io.checking import is_checked, is_taken_unread, require_sound, restore
 from torchxb._io.frozen_rows import FrozenRows, rows_in_use
 from torchxb._io.needed_pages import copy_of, keep_needed
 from torchxb._store.store import Store
@@ -200,7 +200,10 @@ def _description(field: Field) -> dict[str, Any]:
 def _field_state(
     field: Field, description: dict[str, Any], table: PageTable, columns: list[FrozenRows]
 ) -> dict[str, Any]:
-    return description | keep_needed(field, table, [refs.load().reshape(-1) for refs in columns])
+    refs = [column.load().reshape(-1) for column in columns]
+    if not is_checked(field.guard):  # Otherwise the new file could be one that does not load.
+        require_sound(field, table, np.sort(np.concatenate(refs), kind="stable"))
+    return description | keep_needed(field, table, refs)
 
 
 def _load_field(store: Store, state: dict[str, Any], refs: list[Padded]) -> Field:
