@@ -2,7 +2,9 @@
 
 import copy
 import dataclasses
+import gc
 import pickle
+import weakref
 from collections import deque, namedtuple
 from typing import Any
 
@@ -229,3 +231,15 @@ def test_an_empty_list_as_the_first_batch_fixes_nothing(empty):
     buffer.extend(empty)
     buffer.extend({"obs": X, "n": N})
     assert_same(buffer[:], {"obs": X, "n": N})
+
+
+def test_a_first_batch_is_not_kept_alive():
+    frames, buffer = np.zeros((4, 8), np.uint8), TensorBuffer(4)
+    reference = weakref.ref(frames)
+    gc.disable()
+    try:
+        buffer.extend({"obs": {"front": frames}})
+        del frames
+        assert reference() is None
+    finally:
+        gc.enable()

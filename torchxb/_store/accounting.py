@@ -1,6 +1,7 @@
 """A buffer's memory in figures: what it holds, what it will hold, and what its budget allows."""
 
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 
 from torchxb._core.array import Column, by_stored_field, stored_array
 from torchxb._core.cleaner import SLACK_BYTES
@@ -140,8 +141,9 @@ def codec_in_use(field: Field, refs: Refs) -> str:
     if not field.codec.is_auto:
         return field.codec.label
     chosen = set()
-    for stack in (read_stack(field.table, ref) for ref in refs.tolist()):
-        if stack.records[-1]:
-            kind = read_record(field.table, stack.records[-1], stack.frame_bytes).kind
-            chosen.add(KINDS[kind].codec)
+    for ref in refs.tolist():
+        with suppress(ValueError):  # An item of a file that was not verified may be damaged.
+            if (stack := read_stack(field.table, ref)).records[-1]:
+                kind = read_record(field.table, stack.records[-1], stack.frame_bytes).kind
+                chosen.add(KINDS[kind].codec)
     return "+".join(sorted(chosen, reverse=True)) or "rle"

@@ -150,20 +150,28 @@ def take_apart(item: Any, is_batch: bool) -> tuple[Outline, dict[Path, Any]]:
 
 def _read(item: Any, is_batch: bool, tuples_are_rows: bool) -> tuple[Outline, dict[Path, Any]]:
     fields: dict[Path, Any] = {}
+    return _visit(item, (), fields, is_batch, tuples_are_rows), fields
 
-    def visit(value: Any, path: Path) -> Outline:
-        if tuples_are_rows and path and type(value) is tuple:
-            value = list(value)
-        one = value[0] if is_batch and isinstance(value, (list, deque)) and value else value
-        # Inside an item, a tuple of Python's numbers is one vector.
-        is_vector = path and (one is not value or not is_batch) and _is_vector(one)
-        inner = None if is_vector else (members_of_batch if is_batch else members)(value, path)
-        if inner is None:
-            fields[path] = value
-            return None
-        return outline_of(one, {name: visit(part, (*path, name)) for name, part in inner.items()})
 
-    return visit(item, ()), fields
+def _visit(
+    value: Any, path: Path, fields: dict[Path, Any], is_batch: bool, tuples_are_rows: bool
+) -> Outline:
+    """Adds the fields under `value` to `fields`, and returns its outline.
+
+    As a closure that calls itself, this would be a cycle that keeps a whole batch alive.
+    """
+    if tuples_are_rows and path and type(value) is tuple:
+        value = list(value)
+    one = value[0] if is_batch and isinstance(value, (list, deque)) and value else value
+    # Inside an item, a tuple of Python's numbers is one vector.
+    is_vector = path and (one is not value or not is_batch) and _is_vector(one)
+    inner = None if is_vector else (members_of_batch if is_batch else members)(value, path)
+    if inner is None:
+        fields[path] = value
+        return None
+    return outline_of(
+        one, {n: _visit(inner[n], (*path, n), fields, is_batch, tuples_are_rows) for n in inner}
+    )
 
 
 def _have_one_length(fields: Mapping[Path, Any]) -> bool:
