@@ -41,7 +41,11 @@ nav:
       - docs/migrating.md
   - Your own loop:
       - docs/tensor-buffer.md
+      - docs/items.md
+      - docs/episodes.md
+      - docs/datasets.md
       - docs/recipes.md
+      - docs/processes.md
   - Memory and speed:
       - docs/options.md
       - docs/devices.md
