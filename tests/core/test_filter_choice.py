@@ -16,6 +16,7 @@ from oracle import assert_same_bits
 from stored import filled, page_bytes
 from torchxb import TensorBuffer
 from torchxb._core import filter_choice
+from torchxb._core.array import reader_of, refs_of
 
 
 def filter_of(buffer):
@@ -162,3 +163,20 @@ def test_an_encoder_with_a_table_is_freed(monkeypatch):
     last = weakref.ref(made.pop())
     gc.collect()
     assert last() is None
+
+
+@pytest.mark.parametrize("damaged", ["stack", "root"])
+def test_new_items_do_not_build_on_damaged_ones(damaged, tmp_path):
+    items, path = wide.scaled(wide.film(1)), tmp_path / "file"
+    buffer = filled(items, 10, max_bytes=1e9)
+    buffer.save(path)
+    (page,) = page_bytes(buffer).values()
+    data, stack = bytearray(path.read_bytes()), refs_of(buffer._ring.table.columns[0]).item(0)
+    # The page starts with the root's header and digest.
+    data[data.index(page[:32]) + {"stack": stack % (1 << 18), "root": 6}[damaged]] ^= 0xEE
+    path.write_bytes(data)
+    loaded = TensorBuffer.load(path, mmap=True, verify=False)
+    loaded.extend({"obs": items})
+    assert_same_bits(loaded[1:]["obs"].numpy(), items)
+    column = loaded._ring.table.columns[0]
+    assert filter_choice.filters_in_use(reader_of(column).table, refs_of(column)) == "table"

@@ -1,6 +1,7 @@
 """Turns a field's items into blocks of bytes, and keeps looking at how their frames are stacked."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import numpy as np
 
@@ -44,7 +45,8 @@ class FieldEncoder:
     ) -> Block:
         """Makes a block for the offset `head`. `Field.encode` describes the other arguments."""
         if earlier and self.encoder is None and (newest := int(earlier[-1].max())):
-            self.finder.suggest(layout_of(read_stack(table, newest)))
+            with suppress(ValueError):  # The item is damaged: see Note [Resuming a stream].
+                self.finder.suggest(layout_of(read_stack(table, newest)))
         if len(streams) <= self.items_a_run:
             return self._encode_run(table, arrays, streams, head, earlier)
         # A long write goes in runs, so that the layout is found even if it opens on a still scene.

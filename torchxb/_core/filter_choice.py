@@ -10,6 +10,7 @@ A change of filter starts each stream afresh. It leaves the stored items as they
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -48,8 +49,11 @@ def new_encoder(kernels: HostKernels, config: EncoderConfig) -> Encoder:
 
 def filters_in_use(table: PageTable, refs: Refs) -> str | None:
     """The names of these items' filters, joined by "+"; or None if they have none."""
-    stacks = (read_stack(table, ref) for ref in refs.tolist())
-    names = {read_filter(table, stack).name for stack in stacks if stack.filter_at}
+    names = set()
+    for ref in refs.tolist():
+        with suppress(ValueError):  # A damaged item raises when it is read, not when it is counted.
+            if (stack := read_stack(table, ref)).filter_at:
+                names.add(read_filter(table, stack).name)
     return "+".join(sorted(names, reverse=True)) or None
 
 

@@ -4,10 +4,12 @@ Note [Resuming a stream]
 After a load, or after a block that was never committed, each stream starts afresh with a key. With
 many streams of few rows, those keys can outweigh all the rest. A budget would then refuse them, the
 refusal would start the streams afresh again, and no write would ever pass. So under a budget the
-streams take up the keys that are stored.
+streams take up the keys that are stored. A file that was loaded without being verified may have
+damaged items, and those streams start afresh.
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -16,7 +18,7 @@ from torchxb._core.codecs import expand
 from torchxb_kernels.format import IMAGE_HEADER, KINDS
 from torchxb_kernels.interface import EncoderConfig, Layout, Refs, Rows, StoredKey
 from torchxb_kernels.page_table import PageTable
-from torchxb_kernels.reference.kinds import decode_record
+from torchxb_kernels.reference.kinds import check_record, decode_record
 from torchxb_kernels.reference.records import Stack, read_chain, read_filter, read_stack
 
 
@@ -38,11 +40,12 @@ def stored_keys(
     table: PageTable, config: EncoderConfig, first_stream: int, earlier: Sequence[Refs]
 ) -> list[StoredKey]:
     """A key for each stream that can have one. `earlier` has each column's `last_turn`."""
-    keys = (
-        _key_of(table, config, (first_stream + turn) % config.streams + c * config.streams, ref)
-        for c, refs in enumerate(earlier if config.columns_apart else earlier[-1:])
-        for turn, ref in enumerate(refs.tolist())
-    )
+    keys = []
+    for c, refs in enumerate(earlier if config.columns_apart else earlier[-1:]):
+        for turn, ref in enumerate(refs.tolist()):
+            stream = (first_stream + turn) % config.streams + c * config.streams
+            with suppress(ValueError):
+                keys.append(_key_of(table, config, stream, ref))
     return list(filter(None, keys))
 
 
@@ -55,6 +58,8 @@ def _key_of(table: PageTable, config: EncoderConfig, stream: int, ref: int) -> S
     needs, first = chain[-1]
     if not KINDS[first.kind].is_tiled:
         return None
+    for _, record in chain:
+        check_record(record, stack.frame_bytes, expand)
     is_pixel = KINDS[first.kind].codec == "pixel"
     found = read_filter(table, stack) if stack.filter_at else None
     image = replace(config, filter=found).image if found else config.image
