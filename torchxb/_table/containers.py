@@ -164,7 +164,8 @@ def _visit(
         value = list(value)
     one = value[0] if is_batch and isinstance(value, (list, deque)) and value else value
     # Inside an item, a tuple of Python's numbers is one vector.
-    is_vector = path and (one is not value or not is_batch) and _is_vector(one)
+    is_in_item = path and (one is not value or not is_batch)
+    is_vector = is_in_item and type(one) is tuple and _is_vector(one)
     inner = None if is_vector else (members_of_batch if is_batch else members)(value, path)
     if inner is None:
         fields[path] = value
