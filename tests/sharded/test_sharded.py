@@ -89,6 +89,7 @@ def test_bad_options_are_refused(new_buffer, options, cause):
 
 
 def test_ray_is_never_started_implicitly():
+    shards.skip_without_ray()
     program = """
 import ray, pytest, torchxb.ray
 ray.init = ray._private.worker.init = None  # were it called, it would fail

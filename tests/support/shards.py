@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import sys
 import time
 import warnings
 from contextlib import ExitStack, contextmanager
@@ -23,8 +24,14 @@ def ignoring_warnings():
         yield
 
 
+def skip_without_ray():
+    if sys.version_info < (3, 11):
+        pytest.skip("the Ray that torchxb needs has no build for this Python")
+
+
 @pytest.fixture(scope="module")
 def ray():
+    skip_without_ray()
     with ExitStack() as stack:
         with ignoring_warnings():  # Ray's own notices and unclosed files
             stack.enter_context(local_ray())
