@@ -13,7 +13,7 @@ from oracle import assert_same_bits, contents
 from saved import members_of
 from torchxb import PrioritizedSampler, TensorBuffer, sb3
 from torchxb._core.array import refs_of, stored_field
-from torchxb._core.lock import Guard
+from torchxb._core.lock import Guard, frozen_columns
 from torchxb._io import archive, frozen_rows
 from toys import noise as frames
 from twins import add_each, filled
@@ -195,6 +195,7 @@ def test_a_frozen_column_is_unchanged_by_writes_at_any_moment(used, writes):
                 hook([column], at)
             column[at] = value
 
+    frozen_columns.clear()  # An earlier test's traceback may still hold a save.
     column, guard = np.zeros((300, 500), np.int32), Guard()
     column[:used] = np.arange(1, used + 1)[:, None]
     expected, parts = column.copy(), []
