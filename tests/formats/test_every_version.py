@@ -35,7 +35,7 @@ from twins import epoch
 ray, new_buffer = shards.ray, shards.new_buffer
 
 
-@pytest.fixture(params=range(1, FORMAT_VERSION))
+@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
 def folder(request):
     return HERE / str(request.param)
 
