@@ -50,7 +50,10 @@ def host_kernels(backend: str) -> HostKernels:
     if backend == "numpy":
         return reference
     try:
-        return cast(HostKernels, importlib.import_module("torchxb_kernels.native"))
+        # On Python 3.10, `import_module` takes a global lock each time, which Ctrl-C can leave held.
+        import torchxb_kernels.native as native
+
+        return cast(HostKernels, native)
     except ImportError as error:
         problem = f"torchxb's C extension is missing ({error})"
         if backend == "native":
