@@ -33,7 +33,9 @@ def need():
     """Skips without a real device or back end, or fails if TORCHXB_REQUIRE_DEVICES names it."""
     devices = {"cuda": "cuda", "triton": "cuda", "nvcomp": "cuda", "mps": "mps", "metal": "mps"}
 
-    def need(name, is_present):
+    def need(name, is_present=None):
+        if is_present is None:
+            is_present = (torch.backends.mps if name == "mps" else torch.cuda).is_available()
         named = os.environ.get("TORCHXB_REQUIRE_DEVICES", "").replace(",", " ").split()
         if unknown := set(named) - devices.keys():
             pytest.fail(f"TORCHXB_REQUIRE_DEVICES takes {list(devices)}, not {unknown}")
@@ -85,7 +87,7 @@ def device(request, monkeypatch, need):
     """Each sort of device that a buffer may be given, with the back ends that it would choose."""
     where, name = request.param.split()
     if where == "real":
-        need(name, getattr(torch, name).is_available())
+        need(name)
     else:
         request.getfixturevalue("machine")
         monkeypatch.setattr(choice, "_PREFERRED", ("triton", "torch", "nvcomp"))  # no Metal

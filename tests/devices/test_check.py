@@ -272,7 +272,7 @@ def test_wall_times_come_first_and_outlast_a_profiler_that_fails(
     [("cuda", "native"), ("cuda", "triton"), ("cuda", "nvcomp"), ("mps", "metal")],
 )
 def test_a_real_device_that_lags_gets_full_batches_right(need, name, backend, scene):
-    need(name, getattr(torch, name).is_available())
+    need(name)
     device = choice.resolved(torch.device(name))
     need(backend, backend == "native" or choice.is_present(backend, device))
     wrong = {

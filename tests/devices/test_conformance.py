@@ -55,7 +55,7 @@ def target(request, monkeypatch, need):
     device = torch.device(name)
     with ExitStack() as stack:
         if where == "real":
-            need(name, getattr(torch, name).is_available())
+            need(name)
             library = {"triton": "triton", "nvcomp": "nvidia.libnvcomp"}.get(backend)
             need(backend, not library or all(map(find_spec, [library.split(".")[0], library])))
             need(backend, backend != "nvcomp" or not torch.version.hip)

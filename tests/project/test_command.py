@@ -26,6 +26,10 @@ SPACES = {
     "Sprites-v0": image_space(40, 40, 1),
     "SpritesAndPlace-v0": spaces.Dict(camera=image_space(20, 20, 3), room=spaces.Discrete(4)),
 }
+needs_atari = pytest.mark.skipif(
+    gymnasium.__version__.startswith("0."),
+    reason="ale-py registers its games from Gymnasium 1.0 on",
+)
 QUICK = "--transitions 200 --batch-size 8 --backend native"
 
 
@@ -77,6 +81,7 @@ def test_bench_compares_each_codec_and_back_end(command, tmp_path):
     assert imread(tmp_path / "out.png").std() > 0.1
 
 
+@needs_atari
 @pytest.mark.parametrize("env_id", ["ALE/Pong-v5", "PongNoFrameskip-v4"])
 def test_bench_gives_atari_the_standard_wrappers(command, tmp_path, env_id):
     report, _ = benchmarked(command, tmp_path, f"{env_id} {QUICK} --envs 1 --codec auto")
@@ -151,7 +156,7 @@ def test_bad_input_is_one_line_and_a_failure(command, line, message):
     ("module", "line", "extra"),
     [
         ("ale_py", "bench ALE/NotLoadedYet-v5", "atari"),
-        ("cv2", "bench PongNoFrameskip-v4", "atari"),
+        pytest.param("cv2", "bench PongNoFrameskip-v4", "atari", marks=needs_atari),
         ("matplotlib.figure", "bench CartPole-v1 --plot out.png", "plot"),
     ],
 )

@@ -144,7 +144,9 @@ def _is_atari(env_id: str) -> bool:
     spec = gymnasium.registry.get(name)
     if spec is None:  # The name may lack its version, which Gymnasium will fill in.
         return name.startswith("ALE/") or name.endswith("NoFrameskip")
-    return str(spec.entry_point).startswith("ale_py") and spec.kwargs.get("obs_type") != "ram"
+    # Before Gymnasium 1.0, the games came through Shimmy.
+    is_game = str(spec.entry_point).startswith(("ale_py", "shimmy.atari"))
+    return is_game and spec.kwargs.get("obs_type") != "ram"
 
 
 def _atari(env_id: str, n_envs: int) -> VecEnv:
