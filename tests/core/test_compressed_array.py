@@ -123,6 +123,7 @@ USES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:Creating a tensor from a list")  # from torch 2.4
 @pytest.mark.parametrize("use", USES)
 def test_other_uses(arrays, use):
     assert_same_bits(*map(USES[use], arrays))

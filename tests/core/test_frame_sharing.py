@@ -33,7 +33,10 @@ def only_stack(space):
 
 def stack_in_gymnasium(space):
     def wrap(env):
-        return gymnasium.wrappers.FrameStackObservation(env, 4)
+        is_old = gymnasium.__version__.startswith("0.")
+        return getattr(gymnasium.wrappers, "FrameStack" if is_old else "FrameStackObservation")(
+            env, 4
+        )
 
     return sprite_env(space, wrap=wrap, longest=80)
 

@@ -371,6 +371,8 @@ def write_minari(tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
 
     def write(space, *episodes, **options):
+        if not minari.__version__.startswith("0.5."):
+            options["jpeg_encoding"] = False
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Minari would like an author and an environment.
             return minari.create_dataset_from_buffers(
@@ -378,7 +380,6 @@ def write_minari(tmp_path, monkeypatch):
                 [EpisodeBuffer(**episode) for episode in episodes],
                 observation_space=space,
                 action_space=spaces.Discrete(9),
-                jpeg_encoding=False,
                 **options,
             )
 

@@ -50,7 +50,7 @@ def host_kernels(backend: str) -> HostKernels:
     if backend == "numpy":
         return reference
     try:
-        # On Python 3.10, `import_module` takes a global lock each time, which Ctrl-C can leave held.
+        # On Python 3.10, `import_module` always takes a global lock, which Ctrl-C can leave held.
         import torchxb_kernels.native as native
 
         return cast(HostKernels, native)
