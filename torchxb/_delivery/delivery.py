@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch.compiler import is_dynamo_compiling
 
 from torchxb._core.backends import BackendUnavailableError
+from torchxb._core.codecs import Codec
 from torchxb._core.errors import warn_once
 from torchxb._core.field_reader import FieldReader
 from torchxb._core.lock import Guard
@@ -63,7 +64,8 @@ class Delivery:
         options, choice = self._options, self._choice
         if choice is None or self._in_epochs or options.storage == "device":
             return False
-        codec = options.codec.partition("/")[0] if isinstance(options.codec, str) else "auto"
+        label = Codec(options.codec).label if isinstance(options.codec, str) else "auto"
+        codec = label.partition("/")[0]
         return choice.expects_to_fetch() and (codec == "auto" or bool(choice.expected(codec)))
 
     def release_pinned(self) -> None:
