@@ -43,7 +43,7 @@ class RandomSource:
         self._forks, self._worker = _forks.copy(), get_worker_info()
         # The `_place` that the generators belong to, unless the seed was given in this process.
         self._copied_from: list[int] | None = None
-        self._is_new_copy = self._awaits_rank = False
+        self._is_new_copy = self._awaits_rank = self._diverges = False
         self._earlier_copies = 0
 
     @classmethod
@@ -93,8 +93,11 @@ class RandomSource:
         return deepcopy(self, {id(self._worker): self._worker})
 
     def diverge(self) -> None:
-        """Makes the draws outside workers independent of the state that this was copied from."""
-        self._own = np.random.PCG64()
+        """Makes a new copy's draws independent of its state, unless it is first used in a worker.
+
+        A spawned worker gets its copy before it knows that it is one, so the first draw decides.
+        """
+        self._diverges = True
 
     def _seed_for_this_process(self) -> None:
         """See Note [Randomness in other processes]."""
@@ -116,6 +119,8 @@ class RandomSource:
             epoch = [(worker.seed - worker.id) % 2**64, self._earlier_copies]
             self._own = _derived(self._own, [worker.id], epoch)
             self._common = _derived(self._common, [], epoch)
+        elif self._diverges:
+            self._own, self._diverges = np.random.PCG64(), False
         self._forks, self._worker, self._is_new_copy = _forks.copy(), worker, False
 
 
