@@ -52,7 +52,7 @@ def _verdict(mark: int, has_breaks: bool) -> int:
 
 # By mark: the verdict of a rule without breaks and of one with them, and the item's vote.
 _VERDICTS = [bytes(_verdict(m, has) for m in range(256)) for has in (False, True)]
-_VOTES = np.array([0 if not m & _VOTED else -1 if m & _BREAK else 1 for m in range(128)], np.int8)
+_VOTES = np.array([0 if not m & _VOTED else -1 if m & _BREAK else 1 for m in range(256)], np.int8)
 
 
 class Marks:
@@ -76,7 +76,8 @@ class Marks:
             self._followed_to = stored.stop
             return
         rows = wrapped_range(max(self._followed_to, stored.start), stored.stop, len(self._bytes))
-        margin = self.margin - int(_VOTES[self._bytes[rows]].sum())
+        votes = self._bytes[rows].tobytes().translate(_VOTES.data)  # quicker than NumPy for a few
+        margin = self.margin - votes.count(1) + votes.count(-1 & 0xFF)
         counted = (self, "margin", margin), (self, "_followed_to", stored.stop)
         commit([(self._bytes, rows, 0), *counted])
 
