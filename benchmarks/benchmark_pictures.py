@@ -42,9 +42,9 @@ def resident_bytes(scene: str) -> float:
 
 
 def with_sensor_noise(frames: np.ndarray) -> dict[str, float]:
-    """The sizes with up to two levels of noise added, which are fresh for each frame."""
-    noise = np.random.default_rng(0).integers(-2, 3, frames.shape, np.int16)
-    noisy = (frames + noise).clip(0, 255).astype(np.uint8).reshape(-1, *frames.shape[2:])
+    """The sizes with fresh Gaussian noise on every value, whose deviation is two levels."""
+    noise = np.random.default_rng(0).standard_normal(frames.shape, np.float32) * 2
+    noisy = np.rint(frames + noise).clip(0, 255).astype(np.uint8).reshape(-1, *frames.shape[2:])
     buffer = TensorBuffer(len(noisy) - N_ENVS, streams=N_ENVS)
     buffer.extend({"obs": noisy[:-N_ENVS], "next_obs": noisy[N_ENVS:]})
     return picture_bytes(noisy) | {"torchxb": buffer.stats().held_bytes / len(buffer)}

@@ -5,9 +5,10 @@ python benchmarks/report.py
 
 import json
 import re
+from importlib import import_module
 from pathlib import Path
 
-from figures import charts, device_tables, feature_tables, tables
+from figures import charts, tables
 from figures.charts import CALLS, MEAN, Results
 from harness.measure import BENCHMARKS, RESULTS
 
@@ -27,7 +28,8 @@ def load() -> Results:
 def block(name: str, results: Results) -> str:
     if name in CALLS:
         return tables.speed(results, name)
-    modules = tables, feature_tables, device_tables
+    files = sorted(Path(tables.__file__).parent.glob("*tables.py"))
+    modules = [import_module(f"figures.{file.stem}") for file in files]
     return next(getattr(module, name) for module in modules if hasattr(module, name))(results)
 
 

@@ -116,6 +116,8 @@ def pictures(results: Results) -> str:
     rows.append(
         [SCENES_MEAN, *(number(geometric_mean(row[n] for row in sizes.values())) for n in names)]
     )
+    noisy = results["pictures"]["noisy"]
+    rows += [[scene, *(number(row[name]) for name in names)] for scene, row in noisy.items()]
     return markdown(header, rows)
 
 

@@ -20,9 +20,9 @@ from torchxb._cli.timing import keep_freed_memory
 
 RESULTS = Path(__file__).resolve().parents[1] / "results"
 BENCHMARKS = (
-    *("peers", "pictures", "codecs", "training", "growth", "vectors"),
-    *("tensor", "sequences", "streams", "priorities", "torchrl", "threads", "devices", "ray"),
-    "disk",
+    *("peers", "pictures", "filters", "cores", "threads", "codecs", "training", "growth"),
+    *("vectors", "tensor", "sequences", "episodes", "streams", "priorities", "pauses", "sharing"),
+    *("torchrl", "torchrl_steps", "devices", "ray", "disk"),
 )
 
 
