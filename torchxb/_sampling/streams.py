@@ -147,8 +147,15 @@ class StreamIndex(_Order):
 
     def windows(self, starts: Refs, length: int) -> Refs:
         rows = starts % self._capacity
-        rows = rows[self.count_after(rows) >= length - 1]
-        return self.shift(rows[:, None], np.arange(length, dtype=np.int64))
+        streams, slots = self._streams[rows].astype(np.int64), self._slots[rows].astype(np.int64)
+        sizes, steps = self._size[streams], np.arange(length, dtype=np.int64)
+        fits = (slots - self._oldest[streams]) % sizes + length <= self._count[streams]
+        # Few windows wrap around their segment, so only those pay for `shift`'s division.
+        places = (self._start[streams] + slots)[fits, None] + steps
+        windows: Refs = self._rows.take(places, mode="clip").astype(np.int64)
+        if np.count_nonzero(wraps := fits & (slots + length > sizes)):
+            windows[wraps[fits]] = self.shift(rows[wraps, None], steps)
+        return windows
 
     def by_stream(self, positions: Refs) -> Refs:
         return self._sorted(self._streams, positions)
