@@ -30,8 +30,12 @@ test-oldest: $(OLDEST)/python
 	$(OLDEST)/pytest $(QUICK)
 	$(OLDEST)/pytest -q tests/project/test_docs.py -k single-file
 
+# The last two lines check that a plain install would leave that torch and that Gymnasium alone.
 $(OLDEST)/python:
 	$(CONDA) python=3.10 pytorch-cpu=2.4 numpy=1.24
+	$(OLDEST)/pip install --quiet gymnasium==0.29.1
+	$(OLDEST)/pip install --dry-run . > build/oldest/plan
+	! grep -E "^Would install.* (torch|gymnasium)-" build/oldest/plan
 
 NEWEST := build/newest/bin
 
