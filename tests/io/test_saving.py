@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+import traceback
 import zipfile
 
 import numpy as np
@@ -48,7 +49,11 @@ def python(code, *arguments):
 @pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])
 @pytest.mark.parametrize("make", [holding, lambda n: filled(noise(n + 1, 20, 20), rows=n)])
 def test_a_signal_at_any_moment_comes_out_and_leaves_one_whole_file(error, make, path):
-    def interrupt(*_):
+    def interrupt(_, frame):
+        # NumPy 1.24 drops whatever is raised inside `issubdtype`, which Gymnasium's Box calls.
+        if any(f.f_code.co_name == "issubdtype" for f, _ in traceback.walk_stack(frame)):
+            signal.setitimer(signal.ITIMER_REAL, 1e-4)
+            return
         raise raised
 
     old, new = make(3), make(5)
