@@ -124,3 +124,24 @@ def test_a_lazy_stack_of_unlike_agents_is_refused_by_name():
             buffer.add(agents(x=torch.ones(3)))
         buffer.add(agents())
     assert_same_items(buffer[:], {"agents": {"x": torch.ones(2, 2, 2)}})
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+def test_ctrl_c_in_a_conversion_leaves_numpy_s_error_settings_alone(dtype, monkeypatch):
+    class CutShort:
+        def __init__(self, **settings):
+            self.settings = settings
+
+        def __enter__(self):
+            np.seterr(**self.settings)
+
+        def __exit__(self, *_):
+            raise KeyboardInterrupt
+
+    buffer, before = TensorBuffer(4), np.geterr()
+    buffer.add(np.zeros(2, dtype))
+    with monkeypatch.context() as patch:
+        patch.setattr(np, "errstate", CutShort)
+        with pytest.raises(KeyboardInterrupt):
+            buffer.add(np.ones(2))
+    assert np.geterr() == before

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchxb_kernels.float_errors import call_with
 from torchxb_kernels.interface import Array
 
 _MASKED = (np.ma.MaskedArray, torch.masked.MaskedTensor)
@@ -50,8 +51,7 @@ def cast(array: Array, dtype: np.dtype[Any]) -> Array:
     if dtype.kind not in "fc" or array.dtype == dtype:
         return array.astype(dtype, copy=False)
     try:
-        with np.errstate(over="raise"):
-            return array.astype(dtype)
+        return call_with({"over": "raise"}, lambda: array.astype(dtype))
     except FloatingPointError:
         largest = np.abs(array[np.isfinite(array)]).max()
         raise ValueError(f"{largest} is beyond the range of {dtype}") from None

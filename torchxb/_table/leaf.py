@@ -14,6 +14,7 @@ from typing_extensions import Self
 from torchxb._core.values import as_array, cast, refuse_masked
 from torchxb._table.containers import is_non_tensor
 from torchxb._table.paths import Path, name_of
+from torchxb_kernels.float_errors import call_with
 from torchxb_kernels.interface import Array
 
 _MOST_AXES = 64  # NumPy's limit. It ends the search in a list that holds itself.
@@ -116,8 +117,7 @@ class Leaf(NamedTuple):
                 return cast(array, stored)
             except ValueError as error:
                 raise ValueError(f"cannot store {self.name!r}: {error}") from None
-        with np.errstate(invalid="ignore"):
-            converted = array.astype(stored)
+        converted = call_with({"invalid": "ignore"}, lambda: array.astype(stored))
         if np.array_equal(converted, array):
             return converted
         if self.may_widen and array.dtype.kind == "f":

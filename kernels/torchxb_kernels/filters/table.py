@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torchxb_kernels.filters.base import Filter
+from torchxb_kernels.float_errors import call_with
 from torchxb_kernels.image import find_image
 
 SLOTS = 256
@@ -118,7 +119,9 @@ def _with_values(
     if len(new) > np.count_nonzero(is_free):
         return None
     row, values = row.copy(), np.array([*slot_of, *new], row.dtype)
-    places = _places_on_grid(values.view(dtype) if dtype.kind in "fiu" else values)
+    places = call_with(
+        {"all": "ignore"}, _places_on_grid, values.view(dtype) if dtype.kind in "fiu" else values
+    )
     known_places, new_places = np.split(places, [len(slot_of)])
     nearest = np.abs(new_places[:, None] - known_places).argmin(axis=1)
     wanted = np.array([*slot_of.values()])[nearest] + new_places - known_places[nearest]
@@ -132,18 +135,17 @@ def _with_values(
 
 def _places_on_grid(values: NDArray[Any]) -> NDArray[np.int64]:
     """How many steps each value is above the least, or its rank if 256 steps do not span them."""
-    with np.errstate(all="ignore"):
-        numbers = values.astype(np.float64)
-        order = np.argsort(numbers, kind="stable")
-        gaps = np.nan_to_num(np.diff(numbers[order]), nan=0, posinf=0)
-        steps = np.ones(len(gaps))
-        if len(positive := np.sort(gaps[gaps > 0])):
-            # A stray value, such as padding, makes gaps that are too small. The mean of the gaps
-            # near this one evens out the rounding of float16.
-            small = positive[len(positive) // 10]
-            step = positive[np.abs(positive - small) <= small / 2].mean()
-            on_grid = np.maximum(np.rint(gaps / step), 1)
-            steps = on_grid if on_grid.sum() < SLOTS else steps
+    numbers = values.astype(np.float64)
+    order = np.argsort(numbers, kind="stable")
+    gaps = np.nan_to_num(np.diff(numbers[order]), nan=0, posinf=0)
+    steps = np.ones(len(gaps))
+    if len(positive := np.sort(gaps[gaps > 0])):
+        # A stray value, such as padding, makes gaps that are too small. The mean of the gaps
+        # near this one evens out the rounding of float16.
+        small = positive[len(positive) // 10]
+        step = positive[np.abs(positive - small) <= small / 2].mean()
+        on_grid = np.maximum(np.rint(gaps / step), 1)
+        steps = on_grid if on_grid.sum() < SLOTS else steps
     places = np.zeros(len(values), np.int64)
     places[order[1:]] = steps.cumsum()
     return places
