@@ -76,7 +76,9 @@ def test_a_handler_that_raises_leaves_the_old_state_or_the_new(kind, max_bytes, 
     armed, interrupted = False, 0
 
     def handler(*_):
+        nonlocal armed
         if armed:
+            armed = False  # The last turn's timer and this one's may both go off.
             raise Alarm
 
     earlier = signal.signal(signal.SIGALRM, handler)
