@@ -93,12 +93,8 @@ def _breaks(arrays: Mapping[str, Any], count: int) -> Flags:
             continue
         for rows in in_chunks(count - 1, 2 * row_bytes(following), "Finding episodes"):
             later = current[name][rows.start + 1 : rows.stop + 1]
-            breaks[rows] |= _rows_differ(_comparable(following[rows]), _comparable(later))
+            breaks[rows] |= _rows_differ(as_array(following[rows]), as_array(later))
     return breaks
-
-
-def _comparable(rows: Any) -> Array:
-    return rows if type(rows) is np.ndarray else as_array(rows)
 
 
 def _rows_differ(a: Array, b: Array) -> Flags:
